@@ -1,0 +1,1 @@
+"""The wire contract of spendbus: event types, money and subjects. docs/events.md describes it."""
