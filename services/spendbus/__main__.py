@@ -1,0 +1,3 @@
+from spendbus.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""NATS. No other package imports the client."""

@@ -1,0 +1,129 @@
+"""Reading streams through pull consumers.
+
+nats-py's fetch() waits to fill its batch and can stall, so the pull requests are made here.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from nats.aio.msg import Msg
+
+from spendbus.bus.connection import TIMEOUT_S, Bus
+from spendbus.errors import BusError
+
+BATCH = 1000
+_POLL_S = 2
+
+
+class Delivery(NamedTuple):
+    subject: str
+    data: bytes
+    position: int
+    stored_at_s: float
+    reply: str
+
+
+def _delivery(message: Msg) -> Delivery:
+    tokens = message.reply.split(".")
+    at = 5 if len(tokens) == 9 else 7  # Newer servers put a domain and an account first.
+    return Delivery(message.subject, message.data, int(tokens[at]), int(tokens[at + 2]) / 1e9, message.reply)
+
+
+class _Puller:
+    def __init__(self, bus: Bus, stream: str, consumer: str) -> None:
+        self.bus = bus
+        self.next_subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
+        self.inbox = bus.client.new_inbox()
+        self.deliveries: list[Delivery] = []
+        self.owed = 0
+        """What the open pull request may still bring."""
+        self.status = ""
+        self.changed = asyncio.Event()
+
+    async def hear(self, message: Msg) -> None:
+        if message.reply:
+            self.deliveries.append(_delivery(message))
+            self.owed -= 1
+        else:
+            self.status = (message.headers or {}).get("Status", "")
+            self.owed = 0
+        self.changed.set()
+
+    async def request(self, **how: object) -> None:
+        self.owed, self.status = BATCH, ""
+        await self.bus.send(self.next_subject, msgspec.json.encode({"batch": BATCH, **how}), self.inbox)
+
+    async def wait(self, timeout_s: float) -> bool:
+        self.changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                return await self.changed.wait()
+        return False
+
+    def take(self) -> list[Delivery]:
+        taken, self.deliveries = self.deliveries, []
+        return taken
+
+
+async def consume(bus: Bus, stream: str, consumer: str) -> AsyncGenerator[list[Delivery]]:
+    """A durable consumer's messages, for ever. A batch is whatever has arrived, so none waits for another."""
+    puller = _Puller(bus, stream, consumer)
+    await bus.subscribe(puller.inbox, puller.hear)
+    expires_at_s = 0.0
+    while True:
+        if puller.deliveries:
+            yield puller.take()
+        elif puller.owed <= 0 or time.monotonic() >= expires_at_s:
+            if puller.status not in ("", "408"):  # A leader change or a missing consumer: do not spin.
+                await asyncio.sleep(0.2)
+            expires_at_s = time.monotonic() + _POLL_S + 0.5
+            await puller.request(expires=_POLL_S * 10**9)
+        else:
+            await puller.wait(expires_at_s - time.monotonic())
+
+
+async def acknowledge(bus: Bus, deliveries: Iterable[Delivery]) -> None:
+    for delivery in deliveries:
+        await bus.send(delivery.reply)
+
+
+async def put_off(bus: Bus, delivery: Delivery, delay_s: float) -> None:
+    await bus.send(delivery.reply, b'-NAK {"delay": %d}' % (delay_s * 1e9))
+
+
+async def read(bus: Bus, stream: str, subject: str, *, from_position: int = 1) -> AsyncGenerator[list[Delivery]]:
+    """What a stream holds on a subject, in order, until the reader has caught up."""
+    config: dict[str, Any] = {
+        "filter_subject": subject,
+        "deliver_policy": "by_start_sequence",
+        "opt_start_seq": max(1, from_position),
+        "ack_policy": "none",
+        "mem_storage": True,
+        "num_replicas": 1,
+        "inactive_threshold": 300 * 10**9,
+    }
+    name = (await bus.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}))["name"]
+    puller = _Puller(bus, stream, name)
+    subscription = await bus.subscribe(puller.inbox, puller.hear)
+    try:
+        await puller.request(no_wait=True)
+        while True:
+            while puller.owed > 0:
+                if not await puller.wait(TIMEOUT_S):
+                    raise BusError(f"NATS at {bus.address} stopped sending {stream}; try again")
+            batch, status = puller.take(), puller.status
+            if status not in ("", "404", "408"):
+                raise BusError(f"NATS at {bus.address} broke off reading {stream} (status {status}); try again")
+            if batch:  # The server fills the next batch while the caller works on this one.
+                await puller.request(no_wait=True)
+                yield batch
+            else:
+                return
+    finally:
+        if not bus.closed.is_set():
+            await subscription.unsubscribe()
+            await bus.send(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", reply=puller.inbox)

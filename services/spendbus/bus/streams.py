@@ -1,0 +1,91 @@
+"""The streams and durable consumers, and how they are made."""
+
+from typing import Any
+
+from spendbus.bus.connection import Bus, NoResponders, Refused
+from spendbus.errors import BusError
+from spendbus_events import subjects
+from spendbus_events.runs import MAX_STATE_BYTES
+
+EVENTS = "SPENDBUS_EVENTS"
+STATE = "SPENDBUS_STATE"
+DECISIONS = "SPENDBUS_DECISIONS"
+SNAPSHOTS = "SPENDBUS_SNAPSHOTS"
+SET_ASIDE = "SPENDBUS_SET_ASIDE"
+RUNNING = "SPENDBUS_RUNNING"
+
+SERVICES = ("ledger", "policy")
+WATCH = "watch"
+MAX_EVENT_BYTES = 128 * 1024
+_ACK_WAIT_S = 2
+_NAME_IN_USE = 10058
+
+_RECORD = {"deny_delete": True, "deny_purge": True, "allow_rollup_hdrs": False, "discard": "new"}
+_STREAMS: dict[str, dict[str, Any]] = {
+    EVENTS: {"subjects": [f"{subjects.EVENTS}.>"], "max_msg_size": MAX_EVENT_BYTES, **_RECORD},
+    # JSON spells a control character in six bytes.
+    STATE: {"subjects": [f"{subjects.STATE}.*"], "max_msg_size": 7 * MAX_STATE_BYTES, **_RECORD},
+    DECISIONS: {
+        "subjects": [f"{subjects.DECISIONS}.>"],
+        "republish": {"src": f"{subjects.DECISIONS}.>", "dest": f"{subjects.LIVE}.>"},
+        **_RECORD,
+    },
+    SNAPSHOTS: {
+        "subjects": [f"{subjects.SNAPSHOTS}.*.*"],
+        "max_msgs_per_subject": 1,
+        "republish": {"src": f"{subjects.SNAPSHOTS}.*.*", "dest": f"{subjects.LIVE}.snapshot.run.{{{{wildcard(2)}}}}"},
+    },
+    SET_ASIDE: {"subjects": [f"{subjects.SET_ASIDE}.*"], **_RECORD},
+    RUNNING: {"subjects": [f"{subjects.RUNNING}.*"], "retention": "workqueue", "max_msgs_per_subject": 1},
+}
+
+
+def consumer_name(service: str, partition: int) -> str:
+    return f"{service}-{partition}"
+
+
+def consumers(service: str) -> list[tuple[str, str, str]]:
+    """A service's consumers, one for each partition: stream, name and filter."""
+    stream, root = {"ledger": (EVENTS, subjects.EVENTS), "policy": (SNAPSHOTS, subjects.SNAPSHOTS)}[service]
+    tail = ">" if service == "ledger" else "*"
+    return [(stream, consumer_name(service, each), f"{root}.{each}.{tail}") for each in range(subjects.PARTITIONS)]
+
+
+async def provision(bus: Bus, replicas: int | None = None) -> None:
+    """Make what is missing. What exists keeps its data, and its replicas unless a number is given."""
+    default_replicas = 3 if bus.client._server_info.get("cluster") else 1
+    try:
+        for name, config in _STREAMS.items():
+            wanted = {"name": name, "storage": "file", **config}
+            try:
+                await bus.api(f"STREAM.CREATE.{name}", wanted | {"num_replicas": replicas or default_replicas})
+            except Refused as refusal:
+                if refusal.code != _NAME_IN_USE:
+                    raise
+                present = (await bus.api(f"STREAM.INFO.{name}"))["config"]
+                await bus.api(
+                    f"STREAM.UPDATE.{name}", present | wanted | ({"num_replicas": replicas} if replicas else {})
+                )
+    except NoResponders as error:
+        raise BusError(f"NATS at {bus.address} has no JetStream for these credentials; turn it on") from error
+    for stream, name, subject in [*consumers("ledger"), *consumers("policy"), (RUNNING, WATCH, "")]:
+        config = {
+            "durable_name": name,
+            "filter_subject": subject,
+            "ack_policy": "explicit",
+            "ack_wait": _ACK_WAIT_S * 10**9,
+            "max_ack_pending": -1 if name == WATCH else 4000,
+        }
+        await bus.api(f"CONSUMER.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+
+
+async def lag(bus: Bus, service: str) -> int:
+    """The messages that a service has yet to finish."""
+    infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in consumers(service)]
+    return sum(info["num_pending"] + info["num_ack_pending"] for info in infos)
+
+
+async def state(bus: Bus, stream: str) -> dict[str, Any]:
+    """Among others: `messages`, `first_seq` and `last_seq`."""
+    found: dict[str, Any] = (await bus.api(f"STREAM.INFO.{stream}"))["state"]
+    return found

@@ -1,0 +1,48 @@
+"""How the bus and the services are."""
+
+from msgspec import Struct
+
+from spendbus.bus import streams
+from spendbus.bus.connection import Bus
+from spendbus.errors import BusError
+from spendbus_events import subjects
+
+_PING_S = 1.0
+
+
+class Service(Struct, frozen=True):
+    healthy: bool
+    lag: int | None = None
+    """The messages that it has yet to finish."""
+
+
+class Status(Struct, kw_only=True):
+    mode: str
+    nats_url: str | None = None
+    metrics_url: str | None = None
+    dashboard_url: str | None = None
+    services: dict[str, Service]
+    events: int | None = None
+    set_aside: int | None = None
+
+
+def not_running() -> Status:
+    return Status(mode="embedded", services=dict.fromkeys(streams.SERVICES, Service(healthy=False)))
+
+
+async def status(bus: Bus, mode: str) -> Status:
+    return Status(
+        mode=mode,
+        nats_url=str(bus.address),
+        services={name: Service(await _answers(bus, name), await streams.lag(bus, name)) for name in streams.SERVICES},
+        events=(await streams.state(bus, streams.EVENTS))["messages"],
+        set_aside=(await streams.state(bus, streams.SET_ASIDE))["messages"],
+    )
+
+
+async def _answers(bus: Bus, service: str) -> bool:
+    try:
+        await bus.ask(f"{subjects.HEALTH}.{service}", timeout_s=_PING_S)
+    except BusError:
+        return False
+    return True

@@ -1,0 +1,70 @@
+"""Reading runs back from the bus: their snapshots, events and saved state."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from spendbus.bus import pull, streams
+from spendbus.bus.connection import Bus
+from spendbus.errors import UnknownRun
+from spendbus.ledger.intake import take_in
+from spendbus_events import codec, subjects
+from spendbus_events.runs import RunEvent, StateText
+from spendbus_events.snapshots import Snapshot, SnapshotTaken
+
+_decode_snapshot = msgspec.json.Decoder(SnapshotTaken).decode
+
+
+def snapshot_in(data: bytes) -> Snapshot:
+    return _decode_snapshot(data).data
+
+
+async def snapshots(bus: Bus, run_ids: Sequence[str]) -> list[Snapshot | None]:
+    stored = await bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id) for run_id in run_ids])
+    return [snapshot_in(each.data) if each else None for each in stored]
+
+
+async def newest_snapshots(bus: Bus, count: int) -> list[Snapshot]:
+    """Those of the runs that changed last, newest first. It reads the stream's tail, however long the stream is."""
+    end = (await streams.state(bus, streams.SNAPSHOTS))["last_seq"]
+    span = count * 16
+    while True:
+        newest: dict[str, bytes] = {}
+        async for batch in pull.read(bus, streams.SNAPSHOTS, f"{subjects.SNAPSHOTS}.*.*", from_position=end - span):
+            for delivery in batch:
+                newest.pop(delivery.subject, None)
+                newest[delivery.subject] = delivery.data
+        if len(newest) >= count or span >= end:
+            return [snapshot_in(data) for data in list(newest.values())[: -count - 1 : -1]]
+        span *= 4
+
+
+async def history(bus: Bus, run_id: str) -> list[tuple[int, RunEvent]]:
+    """A run's events with their positions, in the order stored."""
+    events = []
+    if subjects.is_run_id(run_id):
+        async for batch in pull.read(bus, streams.EVENTS, subjects.history(run_id)):
+            for delivery in batch:
+                try:
+                    event = take_in(delivery.subject, delivery.data, delivery.stored_at_s)
+                except codec.Undecodable:
+                    continue  # The projector has set it aside.
+                if isinstance(event, RunEvent):
+                    events.append((delivery.position, event))
+    if not events:
+        raise UnknownRun(run_id)
+    return events
+
+
+async def saved_states(bus: Bus, run_ids: Sequence[str]) -> list[str | None]:
+    """The state that each run saved last."""
+    stored = await bus.last(streams.STATE, [subjects.state(run_id) for run_id in run_ids])
+    return [_state_in(each.data) if each else None for each in stored]
+
+
+def _state_in(data: bytes) -> str | None:
+    try:
+        event = codec.decode(data)
+    except codec.Undecodable:
+        return None
+    return event.data.text if isinstance(event, StateText) else None

@@ -1,0 +1,1 @@
+"""Snapshots to notices and aborts."""

@@ -1,0 +1,56 @@
+"""The policy service: it writes the decisions that snapshots call for, each once, and answers runners."""
+
+from typing import Any
+
+import msgspec
+from cachetools import LRUCache
+
+from spendbus.bus import answers, pull, streams
+from spendbus.bus.connection import Bus, Write
+from spendbus.errors import UnknownRun
+from spendbus.ledger import store
+from spendbus.ledger.fold import fold
+from spendbus.policy.ladder import decide
+from spendbus.policy.watch import Watch, watch_write
+from spendbus.tasks import Loop
+from spendbus_events import codec, subjects
+from spendbus_events.asks import Pending, Resumable
+
+_REMEMBERED = 8192
+
+
+async def start(bus: Bus) -> list[Loop]:
+    async def pending(run_id: str, _: bytes) -> bytes:
+        [snapshot] = await store.snapshots(bus, [run_id])
+        return msgspec.json.encode(Pending(decide(snapshot) if snapshot else []))
+
+    async def resume(run_id: str, _: bytes) -> bytes:
+        try:  # From the events, since the run may have ended too lately for its snapshot.
+            start = fold(event for _, event in await store.history(bus, run_id)).start
+        except UnknownRun:
+            return msgspec.json.encode(Resumable(known=False))
+        [state] = await store.saved_states(bus, [run_id])
+        return msgspec.json.encode(Resumable(known=True, state=state, labels=start.labels if start else {}))
+
+    await answers.answer(bus, "pending", pending)
+    await answers.answer(bus, "resume", resume)
+    watch = await Watch.start(bus)
+    return [watch.run(), *(_decide(bus, stream, name) for stream, name, _ in streams.consumers("policy"))]
+
+
+async def _decide(bus: Bus, stream: str, consumer: str) -> None:
+    # It only saves writes: each goes to a subject of its own, which takes one message.
+    written: LRUCache[Any, bool] = LRUCache(_REMEMBERED)
+    async for batch in pull.consume(bus, stream, consumer):
+        writes: dict[Any, Write] = {}
+        for data in {delivery.subject: delivery.data for delivery in batch}.values():
+            snapshot = store.snapshot_in(data)
+            for decision in decide(snapshot):
+                if not written.get(decision.id):
+                    writes[decision.id] = Write(subjects.of(decision), codec.encode(decision), after=0)
+            spell = (snapshot.run_id, snapshot.lost_after_seq)
+            if snapshot.state == "running" and not written.get(spell):
+                writes[spell] = watch_write(snapshot.run_id)
+        await bus.append(list(writes.values()))
+        written.update(dict.fromkeys(writes, True))
+        await pull.acknowledge(bus, batch)

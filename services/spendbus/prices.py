@@ -1,0 +1,132 @@
+"""What tokens cost: the user's own prices, else the runtime's figure, else the list in genai-prices."""
+
+import tomllib
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from spendbus.errors import SettingsError
+from spendbus_events.money import to_nano_usd
+from spendbus_events.usage import CostSource, Tokens
+
+Rate = Annotated[float, Meta(ge=0, le=1_000_000)]
+
+
+class Cost(NamedTuple):
+    nano_usd: int | None
+    source: CostSource
+
+
+class ModelPrice(Struct, frozen=True, forbid_unknown_fields=True):
+    """US dollars for a million tokens, and for a thousand web searches. Or the name of a model to price it as."""
+
+    alias: str | None = None
+    input: Rate | None = None
+    output: Rate | None = None
+    cache_read: Rate | None = None
+    cache_write_5m: Rate | None = None
+    cache_write_1h: Rate | None = None
+    web_searches: Rate | None = None
+
+    def __post_init__(self) -> None:
+        has_rates = any(rate is not None for rate in msgspec.structs.astuple(self)[1:])
+        if has_rates if self.alias else None in (self.input, self.output):
+            raise ValueError("give a model either an alias, or rates that include input and output")
+
+    def cost_nano_usd(self, tokens: Tokens) -> int:
+        def cached(rate: float | None, times_input: float) -> float:
+            return (self.input or 0) * times_input if rate is None else rate
+
+        micro_usd = (
+            tokens.input * (self.input or 0)
+            + tokens.output * (self.output or 0)
+            + tokens.cache_read * cached(self.cache_read, 0.1)
+            + tokens.cache_write_5m * cached(self.cache_write_5m, 1.25)
+            + tokens.cache_write_1h * cached(self.cache_write_1h, 2)
+            + tokens.web_searches * (10 if self.web_searches is None else self.web_searches) * 1000
+        )
+        return round(micro_usd * 1000)
+
+
+class Prices(Struct, frozen=True, forbid_unknown_fields=True):
+    """A prices file. The discount is off list prices, never off a rate that the user gave here or to the runtime."""
+
+    discount_percent: Annotated[float, Meta(ge=0, lt=100)] = 0
+    models: dict[str, ModelPrice] = {}
+
+    @classmethod
+    def load(cls, path: Path) -> "Prices":
+        try:
+            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            prices = msgspec.convert(table, cls)
+        except (OSError, ValueError, RecursionError) as error:
+            raise SettingsError(f"the prices file {str(path)!r} cannot be used: {error}") from error
+        prices = cls(prices.discount_percent, {_plain(name): price for name, price in prices.models.items()})
+        for name, price in prices.models.items():
+            if prices.cost(name, Tokens()).nano_usd is None:
+                raise SettingsError(f"in {str(path)!r}, {name!r} is an alias of {price.alias!r}, which has no price")
+        return prices
+
+    def cost(
+        self,
+        model: str,
+        tokens: Tokens,
+        *,
+        reported_nano_usd: int | None = None,
+        contracted: bool = False,
+        provider: str | None = None,
+        at: datetime | None = None,
+        terms: Mapping[str, str] | None = None,
+    ) -> Cost:
+        """One call's cost. `reported_nano_usd` is the runtime's figure, at list prices unless `contracted`."""
+        model = _plain(model)
+        own = self.models.get(model)
+        if own and own.alias:
+            model, reported_nano_usd, provider = _plain(own.alias), None, None
+            own = self.models.get(model)
+        if own and not own.alias:
+            return Cost(own.cost_nano_usd(tokens), "estimated")
+        if reported_nano_usd is not None:
+            return Cost(reported_nano_usd if contracted else self._discounted(reported_nano_usd), "provider")
+        listed_nano_usd = _list_cost_nano_usd(model, tokens, provider, at, terms)
+        if listed_nano_usd is None:
+            return Cost(None, "unknown")
+        return Cost(self._discounted(listed_nano_usd), "estimated")
+
+    def _discounted(self, nano_usd: int) -> int:
+        return nano_usd - round(nano_usd * self.discount_percent / 100)
+
+
+def _plain(model: str) -> str:
+    return model.lower().removesuffix("[1m]")
+
+
+def _list_cost_nano_usd(
+    model: str, tokens: Tokens, provider: str | None, at: datetime | None, terms: Mapping[str, str] | None
+) -> int | None:
+    import genai_prices  # A tenth of a second, which a run that its runtime prices never pays.
+
+    if provider is None and "anthropic." in model:
+        provider = "aws"  # Bedrock's ids, which genai-prices would look for at Anthropic.
+    elif provider is None and "/" in model:
+        provider, model = model.split("/", 1)
+    usage = genai_prices.Usage(
+        input_tokens=tokens.context,
+        output_tokens=tokens.output,
+        cache_read_tokens=tokens.cache_read,
+        cache_write_tokens=tokens.cache_write,
+        cache_write_5m_tokens=tokens.cache_write_5m,
+        cache_write_1h_tokens=tokens.cache_write_1h,
+        web_searches=tokens.web_searches,
+    )
+    try:
+        price = genai_prices.calc_price(
+            usage, model, provider_id=provider, genai_request_timestamp=at, price_context=terms
+        )
+    except LookupError:
+        return None
+    return to_nano_usd(float(price.total_price))

@@ -1,0 +1,167 @@
+"""Settings. An argument overrides the environment, which overrides the default. An empty variable is unset."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar, Unpack, cast, get_args
+
+import platformdirs
+
+from spendbus.errors import SettingsError
+from spendbus.prices import Prices
+from spendbus_events.decisions import Notice
+from spendbus_events.envelope import MAX_LABELS, MAX_NAME_LENGTH
+from spendbus_events.limits import Limits, OnUnpriced
+from spendbus_events.money import MAX_USD, to_nano_usd, to_usd
+from spendbus_events.runs import Origin
+
+T = TypeVar("T")
+
+BUS_VARIABLES = ("SPENDBUS_NATS_URL", "SPENDBUS_NATS_CREDS")
+DEFAULT_TIMEOUT_S = 3600.0
+MAX_TIMEOUT_S = 366 * 24 * 3600
+_LABEL_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where this host keeps its files, and which bus it uses. With no URL, that is the embedded one."""
+
+    home: Path
+    nats_url: str | None = None
+    nats_creds: Path | None = None
+
+    @classmethod
+    def from_environment(cls) -> "Site":
+        home = _variable("SPENDBUS_HOME") or platformdirs.user_data_dir("spendbus")
+        url, creds = map(_variable, BUS_VARIABLES)
+        if creds and not url:
+            raise SettingsError("SPENDBUS_NATS_CREDS is set but SPENDBUS_NATS_URL is not; set both, or neither")
+        if creds and not Path(creds).expanduser().is_file():
+            raise SettingsError(f"SPENDBUS_NATS_CREDS names {creds!r}, which is not a file")
+        return cls(Path(home).expanduser().absolute(), url, Path(creds).expanduser().absolute() if creds else None)
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments of every way to start a run. docs/library.md describes them."""
+
+    budget_usd: float | None
+    timeout_s: float | None
+    labels: Mapping[str, str] | None
+    prices: str | os.PathLike[str] | None
+    on_unpriced: OnUnpriced | None
+    observe: bool
+    resume: str | None
+    state_tool: str | None
+    on_notice: Callable[[Notice], object] | None
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    site: Site
+    limits: Limits
+    timeout_s: float
+    labels: dict[str, str]
+    prices: Prices
+    resume: str | None
+    state_tool: str | None
+    on_notice: Callable[[Notice], object] | None
+    sdk_ceiling_usd: float | None
+    origin: Origin = "live"
+
+
+def run_settings(max_budget_usd: float | None = None, **options: Unpack[RunOptions]) -> RunSettings:
+    if unknown := options.keys() - RunOptions.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    ceiling = _setting(amount_nano_usd, "the SDK ceiling", max_budget_usd, "AGENT_MAX_BUDGET_USD")
+    budget = _setting(amount_nano_usd, "the budget", options.get("budget_usd"), "AGENT_BUDGET_USD")
+    on_unpriced = _setting(_on_unpriced, "on_unpriced", options.get("on_unpriced"), "SPENDBUS_ON_UNPRICED")
+    labels = parse_labels("SPENDBUS_LABELS", (_variable("SPENDBUS_LABELS") or "").split(","))
+    state_tool = options.get("state_tool")
+    return RunSettings(
+        site=Site.from_environment(),
+        limits=Limits(
+            budget_nano_usd=budget or ceiling or Limits().budget_nano_usd,
+            observe=bool(options.get("observe")),
+            on_unpriced=on_unpriced or "continue",
+        ),
+        timeout_s=_timeout_s(options.get("timeout_s")),
+        labels=checked_labels(labels | dict(options.get("labels") or {})),
+        prices=price_settings(options.get("prices")),
+        resume=options.get("resume"),
+        state_tool=checked_name("the state tool", state_tool) if state_tool else None,
+        on_notice=options.get("on_notice"),
+        sdk_ceiling_usd=to_usd(ceiling) if ceiling else None,
+    )
+
+
+def price_settings(path: str | os.PathLike[str] | None) -> Prices:
+    path = path or _variable("SPENDBUS_PRICES")
+    return Prices.load(Path(path).expanduser()) if path else Prices()
+
+
+def amount_nano_usd(name: str, usd: object) -> int:
+    return max(1, to_nano_usd(_positive(name, usd, "US dollars", MAX_USD)))
+
+
+def parse_labels(name: str, pairs: list[str]) -> dict[str, str]:
+    labels = {}
+    for pair in filter(str.strip, pairs):
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise SettingsError(f"{name} takes key=value, not {pair!r}")
+        labels[key.strip()] = value.strip()
+    return labels
+
+
+def checked_labels(labels: dict[str, str]) -> dict[str, str]:
+    if len(labels) > MAX_LABELS:
+        raise SettingsError(f"at most {MAX_LABELS} labels are allowed, not {len(labels)}")
+    for key, value in labels.items():
+        if not isinstance(key, str) or not _LABEL_KEY.fullmatch(key):
+            raise SettingsError(f"the label key {key!r} must be a letter, then up to 63 letters, digits, _ . or -")
+        checked_name(f"the label {key}", value)
+    return labels
+
+
+def checked_name(name: str, text: object) -> str:
+    if not isinstance(text, str) or len(text) > MAX_NAME_LENGTH or text != text.encode(errors="replace").decode():
+        raise SettingsError(f"{name} must be text of at most {MAX_NAME_LENGTH} characters, not {text!r:.80}")
+    return text
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _setting(parse: Callable[[str, Any], T], name: str, argument: object, variable: str) -> T | None:
+    if argument is not None:
+        return parse(name, argument)
+    return parse(variable, text) if (text := _variable(variable)) else None
+
+
+def _positive(name: str, value: Any, unit: str, most: float) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 < number <= most:
+        raise SettingsError(f"{name} must be a number of {unit} above 0 and at most {most:,}, not {value!r}")
+    return number
+
+
+def _timeout_s(argument: float | None) -> float:
+    if argument is not None:
+        return _positive("the timeout", argument, "seconds", MAX_TIMEOUT_S)
+    if text := _variable("AGENT_TIMEOUT_MS"):
+        return _positive("AGENT_TIMEOUT_MS", text, "milliseconds", MAX_TIMEOUT_S * 1000) / 1000
+    return DEFAULT_TIMEOUT_S
+
+
+def _on_unpriced(name: str, value: object) -> OnUnpriced:
+    if (word := str(value).lower()) not in get_args(OnUnpriced):
+        raise SettingsError(f"{name} must be continue or stop, not {value!r}")
+    return cast(OnUnpriced, word)
