@@ -1,0 +1,72 @@
+"""`spendbus status`, `stop`, `serve` and `provision`."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+from spendbus import health
+from spendbus.bus import embedded, locate, streams
+from spendbus.cli.output import print_json, print_table, say
+from spendbus.cli.session import operator_bus
+from spendbus.errors import SettingsError
+from spendbus.settings import Site
+
+
+async def status(*, json: bool = False) -> int:
+    """Show the bus, and each service's health and lag. It starts nothing. The exit status is 1 if a service is down.
+
+    Args:
+        json: Print the status as JSON.
+    """
+    site = Site.from_environment()
+    if site.nats_url or embedded.find(site.home):
+        async with operator_bus() as bus:
+            found = await health.status(bus, "cluster" if site.nats_url else "embedded")
+    else:
+        found = health.not_running()
+    if json:
+        print_json(found)
+    elif found.nats_url:
+        rows = [("bus", f"{found.nats_url} ({found.mode})")]
+        for name, service in found.services.items():
+            state = "up" if service.healthy else f"DOWN: start `spendbus serve {name}`"
+            rows.append((name, f"{state}, lag {service.lag:,}"))
+        print_table(None, [*rows, ("events", f"{found.events:,} stored, {found.set_aside:,} set aside")])
+    else:
+        print("The embedded bus is not running. The next command that needs it will start it.")
+    return 1 if found.nats_url and not all(service.healthy for service in found.services.values()) else 0
+
+
+def stop() -> None:
+    """Stop the embedded bus. What it stored is kept, and a run that is still live starts it again."""
+    stopped = embedded.stop(Site.from_environment().home)
+    say("Stopped the embedded bus." if stopped else "The embedded bus was not running.")
+
+
+async def serve(service: Literal["ledger", "policy", "all"], /) -> None:
+    """Run a service against the bus at SPENDBUS_NATS_URL, until SIGTERM. Any number of replicas may run.
+
+    Args:
+        service: Which one.
+    """
+    from spendbus import serve as serving
+
+    site = Site.from_environment()
+    if not site.nats_url:
+        raise SettingsError("serve needs SPENDBUS_NATS_URL; the embedded bus runs its services by itself")
+    names = streams.SERVICES if service == "all" else [service]
+    await serving.serve(names, lambda: locate.connect(site, "service"), serving.on_termination(), asyncio.Event())
+
+
+async def provision(
+    *, replicas: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=5))] = None
+) -> None:
+    """Make the streams and consumers. Safe to repeat.
+
+    Args:
+        replicas: Copies of each stream. Default: as it is now; for a new stream 3 in a cluster, else 1.
+    """
+    async with await locate.connect(Site.from_environment(), "operator") as bus:
+        await streams.provision(bus, replicas)
+    say(f"The streams and consumers at {bus.address} are ready.")

@@ -1,0 +1,1 @@
+"""The meter, and an adapter for each runtime."""

@@ -1,0 +1,1 @@
+"""The adapter for claude-agent-sdk. No other package imports the SDK."""

@@ -1,0 +1,113 @@
+"""Following the CLI's output: who is calling, whether the agent is working, and how it ended."""
+
+from spendbus.runner import endings
+from spendbus.runner.claude.adapter import Adapter
+from spendbus.runner.claude.private import Frame
+from spendbus.runner.notices import ROOT
+from spendbus_events.runs import End
+
+_SIGN_IN_ADVICE = "set ANTHROPIC_API_KEY, or sign in with `claude`"
+
+
+class Frames:
+    def __init__(self, adapter: Adapter, *, wants_subagent_text: bool) -> None:
+        self.last_result: Frame | None = None
+        self.mid_turn = False
+        self._adapter = adapter
+        self._meter = adapter.meter
+        self._wants_subagent_text = wants_subagent_text
+        self._agents: dict[str | None, str] = {None: ROOT}
+        self._in_background: set[str] = set()
+
+    @property
+    def ending(self) -> End:
+        """How the run ends if it is closed now."""
+        if self.mid_turn:
+            return endings.BY_CALLER
+        if self.last_result and self.last_result.get("is_error"):
+            return endings.failed(self.last_result.get("terminal_reason") or "agent_error", _error(self.last_result))
+        return endings.COMPLETED
+
+    def see(self, frame: Frame) -> bool:
+        """Whether the user gets this frame."""
+        match frame.get("type"):
+            case "assistant":
+                return self._on_assistant(frame)
+            case "user":
+                self._on_user(frame)
+            case "system":
+                self._on_system(frame)
+            case "result":
+                self._on_result(frame)
+        return True
+
+    def on_exit(self, error: Exception | None) -> bool:
+        """Whether the exit was our doing."""
+        ours = self._meter.over.is_set()
+        failure = endings.failed("runtime_error", f"the Claude CLI ended by itself: {type(error).__name__}")
+        if code := getattr(error, "exit_code", None):
+            failure = endings.failed("runtime_error", f"the Claude CLI ended by itself, with status {code}")
+        self._adapter.lose(failure if error or self.mid_turn else self.ending)
+        return ours
+
+    def _on_assistant(self, frame: Frame) -> bool:
+        parent, message = frame.get("parent_tool_use_id"), frame["message"]
+        if frame.get("error") == "authentication_failed":
+            self._fail_sign_in()
+        self._adapter.announce(self._agents.get(parent) or str(parent), message)
+        # We ask for subagents' text to learn of their last call; the user gets only what they would have.
+        unasked = parent and parent not in self._in_background and not self._wants_subagent_text
+        return not unasked or any(block["type"] == "tool_use" for block in message["content"])
+
+    def _on_user(self, frame: Frame) -> None:
+        agent = self._agents.get(frame.get("parent_tool_use_id"))
+        if agent and frame.get("isSynthetic") and self._adapter.calls.answered(agent):
+            self._adapter.spawn(self._adapter.check_ungated(agent))
+
+    def _on_system(self, frame: Frame) -> None:
+        adapter = self._adapter
+        match frame.get("subtype"):
+            case "init":
+                self.mid_turn = True
+                self._meter.note_session(frame["session_id"])
+            case "session_state_changed" if frame.get("state") == "idle":
+                self._meter.clock.pause()
+                adapter.idle.set()
+            case "session_state_changed":
+                self._meter.clock.run()
+                adapter.idle.clear()
+            case "task_started":
+                adapter.tasks.add(task := frame["task_id"])
+                if tool_use := frame.get("tool_use_id"):
+                    self._agents[tool_use] = task
+                    if frame.get("is_backgrounded"):
+                        self._in_background.add(tool_use)
+            case "task_notification":
+                adapter.tasks.discard(task := frame["task_id"])
+                self._release(task)
+            # The first refusal may only mean that a token is being renewed. The CLI would go on for minutes.
+            case "api_retry" if frame.get("error") == "authentication_failed" and frame.get("attempt", 0) > 1:
+                self._fail_sign_in()
+
+    def _on_result(self, frame: Frame) -> None:
+        self.mid_turn = False
+        self._release(ROOT)
+        if frame.get("subtype") == "error_max_budget_usd":
+            self._meter.shut(endings.failed("budget_exceeded", _error(frame)))
+            self._meter.over.set()
+        if not self._meter.over.is_set() and frame.get("num_turns"):  # With no turn, it is a refused wake-up.
+            self.last_result = frame
+
+    def _release(self, agent: str) -> None:
+        if hold := self._meter.gate.holds.get(agent):
+            self._adapter.spawn(self._adapter.settle(agent, hold))
+
+    def _fail_sign_in(self) -> None:
+        self._meter.gate.leave(self._meter.gate.holds.get(ROOT))  # A refused request is not billed.
+        self._meter.cut(endings.failed("sign_in_failed", f"the model provider refused the sign-in; {_SIGN_IN_ADVICE}"))
+
+
+def _error(result: Frame) -> str:
+    if result.get("subtype") == "success":  # An API error, which the CLI words itself.
+        return f"SDK error: {result.get('result')}"
+    return f"SDK {result.get('subtype')}: {'; '.join(result.get('errors') or [])}"
