@@ -34,6 +34,8 @@ class Adapter:
         self.idle = asyncio.Event()
         self.idle.set()
         self._totals: usage.Totals = {}
+        self._baseline_usd = 0.0
+        self._ended: set[Hold | None] = set()
         self._reading = asyncio.Lock()
         self._announced = asyncio.Event()
         self._chores: set[asyncio.Task[None]] = set()
@@ -45,6 +47,7 @@ class Adapter:
         try:
             answer = await self.cli.request("get_usage", _ANSWER_S, skip_behaviors=True)
             self._totals = usage.totals_in(answer)
+            self._baseline_usd = _cli_cost_usd(self._totals)
         except Exception as error:
             advice = "use the CLI that comes with claude-agent-sdk"
             raise RuntimeUnfit(f"this Claude CLI cannot report live usage ({error}); {advice}") from error
@@ -57,16 +60,25 @@ class Adapter:
             alone = self.meter.gate.holds.keys() <= {agent}
             self.calls.at_gate(agent, tool_uses or set(), hold, alone=alone)
             self.meter.gate.leave(hold)
+            self._ended.discard(hold)
+
+    def release(self, agent: str, *, cut: bool) -> None:
+        """The agent has ended with no hook to say so."""
+        if hold := self.meter.gate.holds.get(agent):
+            if cut:
+                self.meter.mark_incomplete()
+            self._ended.add(hold)
+            self.spawn(self.settle(agent, hold))
 
     async def admit(self, agent: str, tool_uses: set[str] | None = None) -> list[str] | None:
         await self.settle(agent, self.meter.gate.holds.get(agent), tool_uses)
         return await self.meter.admit(agent)
 
-    async def read(self, agent: str | None = None, timeout_s: float = _ANSWER_S) -> bool:
+    async def read(self, agent: str | None = None) -> bool:
         """Record what the totals have risen by. An agent whose usage cannot be read is stopped."""
         async with self._reading:
             try:
-                totals = usage.totals_in(await self.cli.request("get_usage", timeout_s, skip_behaviors=True))
+                totals = usage.totals_in(await self.cli.request("get_usage", _ANSWER_S, skip_behaviors=True))
             except Exception as error:  # noqa: BLE001 - The SDK raises plain Exception.
                 self.meter.cut(endings.failed("runtime_error", f"the Claude CLI stopped reporting usage: {error}"))
                 return False
@@ -75,6 +87,11 @@ class Adapter:
                 self.calls.booked_tokens += rise.tokens.context
                 self.meter.record(rise.model, rise.tokens, rise.cost, agent=agent, provider=rise.provider)
         return True
+
+    @property
+    def at_sdk_ceiling(self) -> bool:
+        ceiling_usd = self.meter.settings.sdk_ceiling_usd
+        return ceiling_usd is not None and _cli_cost_usd(self._totals) - self._baseline_usd >= ceiling_usd
 
     def announce(self, agent: str, message: Frame) -> None:
         self.calls.announce(agent, message, self.meter.gate.holds.get(agent))
@@ -127,7 +144,7 @@ class Adapter:
             self._watchdog.dismiss()
 
     async def _quiet(self) -> None:
-        if self.meter.gate.holds:
+        if set(self.meter.gate.holds.values()) - self._ended:
             self.meter.mark_incomplete()
         if not self.idle.is_set():
             await asyncio.gather(*(self.halt(agent) for agent in [ROOT, *self.tasks]))
@@ -137,6 +154,8 @@ class Adapter:
         with suppress(TimeoutError):
             async with asyncio.timeout(_STOPPING_S):
                 if await self.read():
+                    for hold in self._ended:
+                        self.meter.gate.leave(hold)
                     return
         self.meter.mark_incomplete()
 
@@ -153,3 +172,7 @@ class Adapter:
                     for hold in self.calls.take_booked(began_s):
                         self.meter.gate.leave(hold)
                 delay_s = _FIRST_POLL_S if self._announced.is_set() else min(2 * delay_s, _LONGEST_POLL_S)
+
+
+def _cli_cost_usd(totals: usage.Totals) -> float:
+    return sum(each.cost_usd for each in totals.values())

@@ -49,7 +49,6 @@ class Client(ClientOnCli):
         self._adapter = Adapter(meter)
         self._frames = Frames(self._adapter, wants_subagent_text=options.forward_subagent_text)
         self._supervisor: asyncio.Task[None] | None = None
-        self._ended_by_agent = False
         self._used = False
         super().__init__(governed(options, meter, Hooks(self._adapter)))
 
@@ -66,7 +65,9 @@ class Client(ClientOnCli):
     def make_cli(self) -> Cli:
         if (path := self.options.cli_path) and not shutil.which(path):
             raise CLINotFoundError(cli_path=str(path))
-        self._adapter.cli = Cli(self, see=self._frames.see, on_input_end=self._finish, on_exit=self._frames.on_exit)
+        self._adapter.cli = Cli(
+            self, see=self._frames.see, on_input_end=self._frames.on_input_end, on_exit=self._frames.on_exit
+        )
         return self._adapter.cli
 
     async def connect(self, prompt: Prompt | None = None) -> None:
@@ -91,14 +92,13 @@ class Client(ClientOnCli):
         if isinstance(prompt, str):
             await self.query(prompt)
         elif prompt is not None:
-            self._adapter.cli.stream(self._handing_over(prompt))
+            self._adapter.cli.stream(self._prepared(prompt))
 
     async def query(self, prompt: Prompt, session_id: str = "default") -> None:
         if self._meter.gate.refuses(root=True):
             self._meter.over.set()
         await self._raise_if_stopped()
-        self._frames.mid_turn = True
-        await super().query(self._handing_over(as_stream(prompt)), session_id)
+        await super().query(self._prepared(as_stream(prompt)), session_id)
 
     async def receive_messages(self) -> AsyncIterator[Message]:
         async for message in super().receive_messages():
@@ -112,7 +112,7 @@ class Client(ClientOnCli):
 
     async def disconnect(self) -> None:
         if self._supervisor:
-            self._finish()
+            self._frames.finish()
             with anyio.CancelScope(shield=True):
                 await asyncio.shield(self._supervisor)
         await super().disconnect()
@@ -130,23 +130,19 @@ class Client(ClientOnCli):
             billing="subscription" if first_usage.get("subscription_type") else "metered",
         )
 
-    async def _handing_over(self, prompt: AsyncIterable[Frame]) -> AsyncIterator[Frame]:
+    async def _prepared(self, prompt: AsyncIterable[Frame]) -> AsyncIterator[Frame]:
         async for frame in prompt:
             if self._meter.handover and frame.get("type") == "user":
                 handover, self._meter.handover = self._meter.handover, ""
                 content: Any = frame["message"]["content"]
                 content = content + (handover if isinstance(content, str) else [{"type": "text", "text": handover}])
                 frame = frame | {"message": frame["message"] | {"content": content}}
-            yield frame
-
-    def _finish(self) -> None:
-        self._ended_by_agent |= not self._meter.over.is_set()
-        self._meter.finish(self._frames.ending)
+            yield self._frames.sending(frame)
 
     async def _raise_if_stopped(self) -> None:
         if self._supervisor and self._meter.over.is_set():
             await asyncio.shield(self._supervisor)
-            if not self._ended_by_agent:
+            if not self._frames.ended_by_agent:
                 raise self._meter.error()
 
     async def _supervise(self) -> None:
@@ -156,7 +152,7 @@ class Client(ClientOnCli):
                 await self._meter.drained()
                 return await self._wind_up()
             except asyncio.CancelledError:
-                self._finish()
+                self._frames.finish()
 
     async def _wind_up(self) -> None:
         self._meter.cut(endings.BY_CALLER)

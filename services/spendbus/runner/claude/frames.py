@@ -1,5 +1,7 @@
 """Following the CLI's output: who is calling, whether the agent is working, and how it ended."""
 
+import uuid
+
 from spendbus.runner import endings
 from spendbus.runner.claude.adapter import Adapter
 from spendbus.runner.claude.private import Frame
@@ -12,20 +14,48 @@ _SIGN_IN_ADVICE = "set ANTHROPIC_API_KEY, or sign in with `claude`"
 class Frames:
     def __init__(self, adapter: Adapter, *, wants_subagent_text: bool) -> None:
         self.last_result: Frame | None = None
-        self.mid_turn = False
+        self.ended_by_agent = False
+        self._mid_turn = False
+        self._unanswered: set[str] = set()
+        self._input_ended = False
+        self._tasks_were_stopped = False
         self._adapter = adapter
         self._meter = adapter.meter
         self._wants_subagent_text = wants_subagent_text
         self._agents: dict[str | None, str] = {None: ROOT}
         self._in_background: set[str] = set()
 
-    @property
-    def ending(self) -> End:
-        """How the run ends if it is closed now."""
-        if self.mid_turn:
+    def sending(self, frame: Frame) -> Frame:
+        """A prompt gets an id, by which the CLI says when it has been answered."""
+        if frame.get("type") == "user":
+            frame = frame | {"uuid": frame.get("uuid") or str(uuid.uuid4())}
+            self._unanswered.add(frame["uuid"])
+        return frame
+
+    def on_input_end(self) -> None:
+        self._input_ended = True
+        self._finish_if_done()
+
+    def finish(self) -> None:
+        """End the run as things stand."""
+        if not self._meter.over.is_set():
+            ending = self._ending()
+            self.ended_by_agent = ending.reason != "budget_exceeded"
+            self._meter.finish(ending)
+        self._meter.cut(endings.BY_CALLER)
+
+    def _finish_if_done(self) -> None:
+        if self._input_ended and not self._unanswered and self._adapter.idle.is_set():
+            self.finish()
+
+    def _ending(self) -> End:
+        result = self.last_result or {}
+        if self._mid_turn or self._unanswered or str(result.get("terminal_reason")).startswith("aborted"):
             return endings.BY_CALLER
-        if self.last_result and self.last_result.get("is_error"):
-            return endings.failed(self.last_result.get("terminal_reason") or "agent_error", _error(self.last_result))
+        if result.get("is_error"):
+            return endings.failed(result.get("terminal_reason") or "agent_error", _error(result))
+        if self._tasks_were_stopped and self._adapter.at_sdk_ceiling:  # Its result still says success.
+            return endings.failed("budget_exceeded", "SDK error_max_budget_usd: background agents were stopped")
         return endings.COMPLETED
 
     def see(self, frame: Frame) -> bool:
@@ -39,6 +69,9 @@ class Frames:
                 self._on_system(frame)
             case "result":
                 self._on_result(frame)
+            case "command_lifecycle" if frame.get("state") in ("completed", "cancelled", "discarded"):
+                self._unanswered.discard(frame["command_uuid"])
+        self._finish_if_done()
         return True
 
     def on_exit(self, error: Exception | None) -> bool:
@@ -47,7 +80,7 @@ class Frames:
         failure = endings.failed("runtime_error", f"the Claude CLI ended by itself: {type(error).__name__}")
         if code := getattr(error, "exit_code", None):
             failure = endings.failed("runtime_error", f"the Claude CLI ended by itself, with status {code}")
-        self._adapter.lose(failure if error or self.mid_turn else self.ending)
+        self._adapter.lose(failure if error or self._mid_turn else self._ending())
         return ours
 
     def _on_assistant(self, frame: Frame) -> bool:
@@ -68,7 +101,7 @@ class Frames:
         adapter = self._adapter
         match frame.get("subtype"):
             case "init":
-                self.mid_turn = True
+                self._mid_turn = True
                 self._meter.note_session(frame["session_id"])
             case "session_state_changed" if frame.get("state") == "idle":
                 self._meter.clock.pause()
@@ -84,23 +117,21 @@ class Frames:
                         self._in_background.add(tool_use)
             case "task_notification":
                 adapter.tasks.discard(task := frame["task_id"])
-                self._release(task)
+                adapter.release(task, cut=frame.get("status") == "stopped")
+                self._tasks_were_stopped |= frame.get("status") == "stopped"
             # The first refusal may only mean that a token is being renewed. The CLI would go on for minutes.
             case "api_retry" if frame.get("error") == "authentication_failed" and frame.get("attempt", 0) > 1:
                 self._fail_sign_in()
 
     def _on_result(self, frame: Frame) -> None:
-        self.mid_turn = False
-        self._release(ROOT)
+        self._mid_turn = False
+        self._unanswered.difference_update(frame.get("user_message_uuids") or ())
+        self._adapter.release(ROOT, cut=frame.get("terminal_reason") == "aborted_streaming")
         if frame.get("subtype") == "error_max_budget_usd":
             self._meter.shut(endings.failed("budget_exceeded", _error(frame)))
             self._meter.over.set()
         if not self._meter.over.is_set() and frame.get("num_turns"):  # With no turn, it is a refused wake-up.
             self.last_result = frame
-
-    def _release(self, agent: str) -> None:
-        if hold := self._meter.gate.holds.get(agent):
-            self._adapter.spawn(self._adapter.settle(agent, hold))
 
     def _fail_sign_in(self) -> None:
         self._meter.gate.leave(self._meter.gate.holds.get(ROOT))  # A refused request is not billed.
