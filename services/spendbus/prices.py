@@ -62,6 +62,7 @@ class Prices(Struct, frozen=True, forbid_unknown_fields=True):
     def load(cls, path: Path) -> "Prices":
         try:
             table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            _check_each_model(table.get("models"))
             prices = msgspec.convert(table, cls)
         except (OSError, ValueError, RecursionError) as error:
             raise SettingsError(f"the prices file {str(path)!r} cannot be used: {error}") from error
@@ -99,6 +100,18 @@ class Prices(Struct, frozen=True, forbid_unknown_fields=True):
 
     def _discounted(self, nano_usd: int) -> int:
         return nano_usd - round(nano_usd * self.discount_percent / 100)
+
+
+def _check_each_model(models: object) -> None:
+    """msgspec's own message would not say which model is wrong."""
+    if isinstance(models, dict):
+        for name, price in models.items():
+            try:
+                msgspec.convert(price, ModelPrice)
+            except msgspec.ValidationError as error:
+                nested = isinstance(price, dict) and any(isinstance(value, dict) for value in price.values())
+                hint = '; a name with a dot needs quotes, as in [models."gpt-4.1"]' if nested else ""
+                raise ValueError(f"model {name!r}: {error}{hint}") from error
 
 
 def _plain(model: str) -> str:

@@ -28,9 +28,9 @@ Record = Callable[[], AsyncIterator[Batch]]
 """It can be read more than once."""
 
 
-async def catch_up(bus: Bus) -> None:
+async def catch_up(bus: Bus, wait_s: float = _CATCH_UP_S) -> None:
     """Give the services a moment to finish what is on the bus, so that lag is not taken for a fault."""
-    deadline_s = time.monotonic() + _CATCH_UP_S
+    deadline_s = time.monotonic() + wait_s
     for service in streams.SERVICES:
         while await streams.lag(bus, service) and time.monotonic() < deadline_s:
             await asyncio.sleep(0.02)

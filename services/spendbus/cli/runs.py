@@ -10,6 +10,7 @@ import msgspec
 from cyclopts import Parameter, validators
 
 from spendbus import operate
+from spendbus.audit.record import catch_up
 from spendbus.cli.output import STYLES, cost_of, inert, print_json, print_table, say, usd
 from spendbus.cli.session import operator_bus
 from spendbus.errors import SpendbusError
@@ -18,6 +19,7 @@ from spendbus.ledger.timeline import Step, timeline
 from spendbus.outcome import Outcome
 
 _ABORT_WAIT_S = 10
+_LIST_WAIT_S = 0.5
 _SPEND_ROWS = 12
 
 
@@ -29,6 +31,7 @@ async def runs(*, limit: Annotated[int, Parameter(validator=validators.Number(gt
         json: Print a JSON list.
     """
     async with operator_bus() as bus:
+        await catch_up(bus, _LIST_WAIT_S)  # This very command may have delivered a dead runner's outbox.
         outcomes = await operate.recent(bus, limit)
     if json:
         print_json(outcomes)

@@ -40,7 +40,7 @@ def fold(events: Iterable[RunEvent]) -> Snapshot:
         first, *others = copies
         if any(other != first for other in others):
             _conflict(snapshot, seq, "two different events have this number")
-            first = max(first, *others, key=_dearest)
+            first = standing([first, *others])
         evolve(snapshot, first)
     for event in events:
         if not isinstance(event, Numbered):
@@ -131,7 +131,11 @@ def _conflict(snapshot: Snapshot, seq: int, what: str) -> None:
         snapshot.conflicts.append(Conflict(seq, what))
 
 
-def _dearest(event: Numbered) -> tuple[int, bytes]:
+def standing(rivals: Iterable[Numbered]) -> Numbered:
     """Of rival events the dearest stands, so that a conflict lifts no limit. The bytes break a tie in any order."""
+    return max(rivals, key=_dearest)
+
+
+def _dearest(event: Numbered) -> tuple[int, bytes]:
     cost_nano_usd = event.data.known_cost_nano_usd if isinstance(event, UsageReported) else None
     return cost_nano_usd or 0, codec.encode(event)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import groupby
 
 from msgspec import Struct
 
-from spendbus.ledger.fold import blank, evolve, fold
+from spendbus.ledger.fold import blank, evolve, fold, standing
 from spendbus.policy.ladder import decide
 from spendbus_events.decisions import Decision, NoticeIssued
 from spendbus_events.money import to_usd
@@ -22,10 +23,11 @@ class Step(Struct, frozen=True):
 
 def timeline(events: Sequence[RunEvent]) -> list[Step]:
     decisions = decide(fold(events))
-    numbered = {event.seq: event for event in events if isinstance(event, Numbered)}
+    numbered = sorted((event for event in events if isinstance(event, Numbered)), key=lambda event: event.seq)
     run = blank(events[0])
     steps: list[Step] = []
-    for seq, event in sorted(numbered.items()):
+    for seq, copies in groupby(numbered, key=lambda event: event.seq):
+        event = standing(copies)
         before_nano_usd = run.total_nano_usd
         evolve(run, event)
         moments = [("spend", "")] if run.total_nano_usd != before_nano_usd else _moments(event)
