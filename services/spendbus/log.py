@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-import structlog
-
 
 def logger() -> Any:
     """The program's own structlog set-up if it has one. structlog's default would write to stdout, which is data."""
+    import structlog  # It brings rich with it, so a run loads it while its runtime starts.
+
     if structlog.is_configured():
         return structlog.get_logger("spendbus")
     renderer = structlog.dev.ConsoleRenderer(sort_keys=False) if sys.stderr.isatty() else None

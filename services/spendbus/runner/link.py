@@ -22,6 +22,8 @@ from spendbus_events.envelope import Envelope
 PULSE_S = 5.0
 FLUSH_S = 10.0
 _RETRY_S = 0.25
+# Each batch costs a sync here and another on the bus, so events that follow one closely wait to share the next.
+_BETWEEN_BATCHES_S = 0.25
 
 
 class Link:
@@ -34,9 +36,11 @@ class Link:
         self._task: asyncio.Task[None] | None = None
         self._added = asyncio.Event()
         self._delivered = asyncio.Event()
+        self._closing = asyncio.Event()
 
     async def open(self) -> None:
         self._bus = await self._connect()
+        logger()  # Loaded now, while the runtime starts, and not for the completion line.
         await outbox.deliver_left_behind(self._site, self._bus)
 
     async def resumable(self, run_id: str) -> Resumable:
@@ -72,6 +76,7 @@ class Link:
 
     async def close(self) -> None:
         """Flush. What the bus does not take in time stays on disk for the next command."""
+        self._closing.set()
         try:
             if self._outbox and self._outbox.unacknowledged:
                 if self._task is None or self._task.done():  # The event loop is closing, and has cancelled it.
@@ -120,6 +125,9 @@ class Link:
                 # Synced first, so that after a power cut the outbox is never behind the bus.
                 await asyncio.to_thread(self._outbox.sync)
                 await self._outbox.deliver(bus, count)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_BETWEEN_BATCHES_S):
+                        await self._closing.wait()
             else:
                 self._delivered.set()
                 await self._added.wait()
