@@ -3,19 +3,24 @@
 from collections.abc import Collection
 from typing import Literal
 
-# docs/how-it-works.md gives the measurements behind these four.
+# docs/performance.md gives the measurements behind these.
 COLD_HOLD_NANO_USD = 400_000_000
-WARM_AFTER_CALLS = 5
+WARM_AFTER_CALLS = 16
 RECENT_CALLS = 32
-MARGIN = 2
+WIDE_MARGIN = 3
+LEAST_MARGIN_PERCENT = 125
 
 Verdict = Literal["go", "wait", "refuse"]
 
 
 def next_hold_nano_usd(recent_nano_usd: Collection[int]) -> int:
     """What to set aside for a call, given the costs of the last RECENT_CALLS."""
-    hold_nano_usd = MARGIN * max(recent_nano_usd, default=0)
-    return hold_nano_usd if len(recent_nano_usd) >= WARM_AFTER_CALLS else max(hold_nano_usd, COLD_HOLD_NANO_USD)
+    dearest_nano_usd = max(recent_nano_usd, default=0)
+    floor_nano_usd = COLD_HOLD_NANO_USD
+    if len(recent_nano_usd) >= WARM_AFTER_CALLS:
+        # Cheap calls say little about the next one, so they get a wide margin. On dear ones it would only cost time.
+        floor_nano_usd = min(floor_nano_usd, WIDE_MARGIN * dearest_nano_usd)
+    return max(floor_nano_usd, dearest_nano_usd * LEAST_MARGIN_PERCENT // 100)
 
 
 def admit(*, spent_nano_usd: int, held_nano_usd: Collection[int], hold_nano_usd: int, limit_nano_usd: int) -> Verdict:
