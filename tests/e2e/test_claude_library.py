@@ -1,6 +1,7 @@
 """spendbus.query and spendbus.Client, on the real SDK and CLI."""
 
 import asyncio
+import contextlib
 import json
 import subprocess
 import sys
@@ -248,7 +249,7 @@ async def test_a_stop_hook_that_always_blocks_cannot_pass_the_limit(claude, wher
     with pytest.raises(spendbus.BudgetExceeded) as stop:
         await drain(spendbus.query(prompt=PROMPT, options=claude.options(**hooks[where]), budget_usd=0.1))
     assert stop.value.outcome.cost_usd == provider.bill_usd == 0.12
-    assert where == "settings" or "COST BUDGET CRITICAL" in provider.calls[-1].request.text
+    assert where == "settings" or provider.calls[-1].request.text.count("COST BUDGET CRITICAL") == 1
 
 
 async def test_recovery_from_max_tokens_is_cut_past_the_limit(claude):
@@ -270,11 +271,98 @@ async def test_a_parent_does_not_hold_up_its_nested_subagents(claude):
     assert (run.outcome.state, run.outcome.cost_usd) == ("completed", 0.15)
 
 
-async def test_a_background_command_dies_with_the_run(claude):
-    provider = claude.script(once("Bash", {"command": "sleep 300", "run_in_background": True}))
+async def test_a_background_command_is_waited_for_as_in_the_sdk(claude):
+    provider = claude.script(once("Bash", {"command": "sleep 1; touch built", "run_in_background": True}))
     await drain(run := spendbus.query(prompt=PROMPT, options=claude.options(allowed_tools=["Bash"])))
+    assert (claude.home / "built").exists() and "task-notification" in provider.calls[-1].request.news
+    assert (run.outcome.state, run.outcome.cost_usd, provider.bill_usd) == ("completed", 0.09, 0.09)
+
+
+async def test_background_and_detached_commands_die_with_the_run(claude):
+    tools = [
+        ("Bash", {"command": "sleep 300", "run_in_background": True}),
+        ("Bash", {"command": "nohup sleep 300 >/dev/null 2>&1 &"}),
+    ]
+    claude.script(lambda request: Reply("Done.") if request.turn else Reply(tools=tools))
+    async with spendbus.Client(claude.options(allowed_tools=["Bash"])) as client:
+        await client.query(PROMPT)
+        await drain(client.receive_response())
+        await eventually(lambda: sum(each.name() == "sleep" for each in claude.processes()) == 2)
     await eventually(lambda: not claude.processes(), timeout_s=2)
-    assert (run.outcome.state, run.outcome.cost_usd, provider.bill_usd) == ("completed", 0.06, 0.06)
+    assert client.outcome.state == "completed"
+
+
+async def test_bare_mode_is_refused(claude):
+    claude.script(Team())
+    for options in ({"extra_args": {"bare": None}}, {"env": claude.env | {"CLAUDE_CODE_SIMPLE": "1"}}):
+        with pytest.raises(spendbus.RuntimeUnfit, match="bare mode"):
+            spendbus.query(prompt=PROMPT, options=claude.options(**options))
+
+
+async def test_the_state_can_be_saved_in_plan_mode(claude):
+    claude.script(once("mcp__spendbus__task_update", {"state": "The plan"}))
+    await drain(run := spendbus.query(prompt=PROMPT, options=claude.options(permission_mode="plan")))
+    assert run.outcome.saved_state == "The plan"
+
+
+async def test_a_workflow_agents_failed_call_gives_up_its_hold(claude):
+    def script(request):
+        if (request.agent, request.turn) == ("root", 0):
+            meta = "export const meta = {name: 'w', description: 'd'};"
+            return Reply(
+                tools=[
+                    ("Workflow", {"script": meta + "await parallel([1,2,3].map(i => () => agent(`[agent:w${i}] go`)))"})
+                ]
+            )
+        return Reply(status=400) if request.agent == "w1" else Reply("Done.")
+
+    provider = claude.script(script)
+    options = claude.options(allowed_tools=["Workflow"])
+    await drain(run := spendbus.query(prompt=PROMPT, options=options, budget_usd=0.7, timeout_s=20))
+    assert {"w2", "w3"} < {call.request.agent for call in provider.calls}
+    assert (run.outcome.state, run.outcome.cost_usd, run.outcome.incomplete) == ("completed", provider.bill_usd, False)
+
+
+async def test_a_command_that_runs_as_a_subagent_is_not_held_up_by_the_root(claude):
+    (skill := claude.home / ".claude/skills/survey").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("---\nname: survey\ndescription: d\ncontext: fork\n---\n[agent:skill] Go")
+    provider = claude.script(Team(root_calls=1, subagent_calls=3))
+    await drain(run := spendbus.query(prompt="/survey", options=claude.options(), budget_usd=0.5, timeout_s=20))
+    assert (run.outcome.state, run.outcome.cost_usd) == ("completed", provider.bill_usd)
+    assert sum(call.request.agent == "skill" for call in provider.calls) == 3
+
+
+async def test_a_notice_outlives_a_prompt_that_the_users_hook_blocks(claude):
+    async def hook(given, *_):
+        return {"decision": "block", "reason": "No"} if given["prompt"] == "Blocked" else {}
+
+    provider = claude.script(lambda _: Reply("Done."))
+    options = claude.options(hooks={"UserPromptSubmit": [sdk.HookMatcher(hooks=[hook])]})
+    async with spendbus.Client(options, budget_usd=0.039) as client:
+        for prompt in (PROMPT, "Blocked", "Allowed"):
+            await client.query(prompt)
+            await drain(client.receive_response())
+    assert [call.request.text.count("COST BUDGET WARNING") for call in provider.calls] == [0, 1]
+
+
+async def test_a_queued_compaction_does_not_pass_the_limit(claude):
+    provider = claude.script(lambda _: Reply("Done.", delay_s=0.5))
+    async with spendbus.Client(claude.options(), budget_usd=0.025) as client:
+        await client.query(PROMPT)
+        await eventually(lambda: provider.calls)
+        await client.query("/compact")
+        await eventually(lambda: client.outcome.state != "running")
+    assert (len(provider.calls), client.outcome.reason) == (1, "budget_exceeded")
+
+
+@pytest.mark.parametrize(("given", "state"), [({"count": 1}, "completed"), ({"count": "many"}, "failed")])
+async def test_structured_output_on_the_crossing_call(claude, given, state):
+    schema = {"type": "object", "properties": {"count": {"type": "integer"}}}
+    provider = claude.script(lambda _: Reply(tools=[("StructuredOutput", given)]))
+    options = claude.options(output_format={"type": "json_schema", "schema": schema})
+    with contextlib.suppress(spendbus.BudgetExceeded):
+        await drain(run := spendbus.query(prompt=PROMPT, options=options, budget_usd=0.02))
+    assert (run.outcome.state, run.outcome.budget_exceeded, len(provider.calls)) == (state, state == "failed", 1)
 
 
 @pytest.mark.parametrize(("subagents", "background"), [(0, False), (3, False), (3, True)])

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sysconfig
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,15 +50,8 @@ async def running(binary: str, config: dict[str, Any], path: Path) -> AsyncItera
     server = await asyncio.create_subprocess_exec(
         binary, "--config", path, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
     )
-    watchdog = Watchdog(server.pid)
+    watchdog = Watchdog(server)
     try:
         yield server
     finally:
-        with suppress(ProcessLookupError):
-            server.terminate()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(server.wait(), 10)
-        with suppress(ProcessLookupError):
-            server.kill()
-        await server.wait()
-        watchdog.dismiss()
+        await watchdog.end()

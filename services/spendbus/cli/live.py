@@ -1,8 +1,10 @@
 """The agent's output as it works, above a spend bar. All of it goes to stderr."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
+from typing import Any, NoReturn
 
+import structlog
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
@@ -31,8 +33,16 @@ class Display:
         if not self._console.is_terminal:
             yield
             return
+        structlog.configure(processors=[self._log])
         with Live(console=self._console, get_renderable=lambda: _spend(meter), transient=True, redirect_stdout=False):
             yield
+
+    def _log(self, _: object, __: str, line: MutableMapping[str, Any]) -> NoReturn:
+        """On a terminal the notices and the summary say what their log lines would."""
+        if (event := line.pop("event")) not in ("run_completed", "COST BUDGET INACTIVE"):
+            details = " ".join(f"{name}={value}" for name, value in line.items() if name != "run_id")
+            self._console.print(Text(inert(f"{event} {details}"), "yellow"))
+        raise structlog.DropEvent
 
     def activity(self, activity: Activity) -> None:
         if not self._console.is_terminal:
@@ -47,7 +57,7 @@ class Display:
     def notice(self, notice: Notice) -> None:
         observed = "(observed) " if notice.observe else ""
         line = f"{dollars(notice.total_nano_usd)}  {observed}{inert(notice.text)}"
-        self._console.print(Text(line, f"bold {STYLES[notice.level]}"), soft_wrap=True)
+        self._console.print(Text(line, f"bold {STYLES[notice.level]}"), soft_wrap=not self._console.is_terminal)
 
 
 def _spend(meter: Meter) -> Text:

@@ -59,8 +59,10 @@ def print_table(
 
     table = Table(box=None, pad_edge=False, show_header=bool(header))
     rows = list(rows)
-    for index, name in enumerate(header or [""] * len(rows[0])):
+    shown = [index for index, column in enumerate(zip(*rows, strict=True)) if any(column)]
+    for index in shown:
+        name = header[index] if header else ""
         table.add_column(Text(inert(name)), justify="right" if index in right else "left", overflow="fold")
-    for row in rows:
+    for row in ([whole[index] for index in shown] for whole in rows):
         table.add_row(*(Text(inert(cell), STYLES.get(cell, "")) if isinstance(cell, str) else cell for cell in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)

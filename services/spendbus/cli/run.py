@@ -12,7 +12,7 @@ import pytimeparse2
 from cyclopts import Parameter
 
 from spendbus.cli.live import Display
-from spendbus.cli.output import cost_of, inert, print_json, say, usd
+from spendbus.cli.output import cost_of, inert, print_json, usd
 from spendbus.errors import SettingsError
 from spendbus.outcome import Outcome
 from spendbus.runner import endings
@@ -91,7 +91,7 @@ async def run(
     elif result and not (sys.stdout.isatty() and sys.stderr.isatty()):  # On a terminal it has just been shown.
         print(inert(result, lines=True) if sys.stdout.isatty() else result)
     if sys.stderr.isatty() or (outcome.state != "completed" and not json):
-        say(_summary(outcome))
+        _sum_up(outcome)
     return exit_status(outcome)
 
 
@@ -127,11 +127,12 @@ def exit_status(outcome: Outcome) -> int:
     return {"completed": 0, "timed_out": 124, "interrupted": 130}.get(outcome.state, 1)
 
 
-def _summary(outcome: Outcome) -> str:
+def _sum_up(outcome: Outcome) -> None:
     line = f"spendbus: {outcome.error or outcome.state} ({cost_of(outcome)} of {usd(outcome.budget_usd or 0)})"
-    if outcome.saved_state is not None and (outcome.state != "completed" or "exhausted" in outcome.notices):
-        return f"{line}; continue with: spendbus run --resume {outcome.run_id}"
-    return f"{line}; see: spendbus show {outcome.run_id}"
+    cut_short = outcome.saved_state is not None and (outcome.state != "completed" or "exhausted" in outcome.notices)
+    next_step = "continue with: spendbus run --resume" if cut_short else "see: spendbus show"
+    separator = "\n" if sys.stderr.isatty() else "; "
+    print(f"{inert(line)}{separator}{next_step} {outcome.run_id}", file=sys.stderr)
 
 
 def _usd(flag: str, text: str | None) -> float | None:

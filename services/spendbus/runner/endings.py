@@ -15,6 +15,10 @@ def failed(reason: str, error: str) -> End:
     return End(state="failed", reason=reason, error=" ".join(error.split())[:MAX_ERROR_LENGTH])
 
 
+def sign_in_failed(advice: str) -> End:
+    return failed("sign_in_failed", f"the model provider refused the sign-in; {advice}")
+
+
 def timed_out(timeout_s: float) -> End:
     return End(state="timed_out", reason="timeout", error=f"the run reached its timeout of {timeout_s:g} s")
 

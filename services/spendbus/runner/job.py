@@ -1,6 +1,6 @@
 """A prompt run to its end with nobody attending, as `spendbus run` does it on any runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -22,6 +22,11 @@ class Activity(NamedTuple):
     kind: Literal["text", "tool"]
     text: str
     subagent: bool = False
+
+    @classmethod
+    def of_tool(cls, name: str, arguments: Mapping[str, object], subagent: bool) -> "Activity":
+        subject = next((value for value in arguments.values() if isinstance(value, str)), "")
+        return cls("tool", f"{name} {subject}", subagent)
 
 
 Show = Callable[[Activity], None]

@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from spendbus import watchdog
 from spendbus.errors import BudgetExceeded, RunStopped
 from spendbus.ledger.fold import blank, evolve
 from spendbus.log import logger
@@ -25,7 +26,7 @@ from spendbus.runner.gate import Gate
 from spendbus.runner.link import Link
 from spendbus.runner.notices import ROOT, Notices, text_for
 from spendbus.runner.outbox import SOURCE
-from spendbus.settings import RunSettings, checked_labels
+from spendbus.settings import BUS_VARIABLES, RunSettings, checked_labels
 from spendbus.tasks import until_first_ends
 from spendbus_events import runs
 from spendbus_events.decisions import AbortIssued, Decision, Notice
@@ -35,6 +36,7 @@ from spendbus_events.snapshots import Snapshot
 from spendbus_events.usage import Tokens, Usage
 
 _UNPRICED_KEY = "unpriced:"
+_CALLBACKS_S = 5.0
 
 
 class Meter:
@@ -63,6 +65,11 @@ class Meter:
     @property
     def outcome(self) -> Outcome | None:
         return outcome_of(self.snapshot, self._saved_state) if self.snapshot else None
+
+    @property
+    def agent_environment(self) -> dict[str, str]:
+        """To lay over the runtime's: it hides the bus, and marks the agent's processes."""
+        return {**dict.fromkeys(BUS_VARIABLES, ""), watchdog.MARK: self.run_id}
 
     def error(self) -> RunStopped:
         """What to raise to a caller whose call or run was stopped."""
@@ -194,6 +201,8 @@ class Meter:
             self._emit(runs.RunEnded, replace(self.ending, cost_nano_usd=self.snapshot.total_nano_usd))
             _log_completion(outcome_of(self.snapshot, None))
         await self._link.close()
+        if self._callbacks:
+            await asyncio.wait(self._callbacks, timeout=_CALLBACKS_S)
 
     def _envelope(self, name: str) -> dict[str, Any]:
         return {"id": f"{self.run_id}:{name}", "source": SOURCE, "subject": self.run_id, "time": datetime.now(UTC)}

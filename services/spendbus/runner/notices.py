@@ -10,6 +10,7 @@ class Notices:
     def __init__(self) -> None:
         self._issued: list[Notice] = []
         self._heard = {ROOT: 0}
+        self._root_heard_before = 0
 
     def add(self, notice: Notice) -> None:
         self._issued.append(notice)
@@ -20,8 +21,14 @@ class Notices:
 
     def take(self, agent: str) -> list[Notice]:
         due = self._issued[self._heard[agent] :]
+        if agent == ROOT:
+            self._root_heard_before = self._heard[ROOT]
         self._heard[agent] = len(self._issued)
         return due
+
+    def put_back(self) -> None:
+        """The root's last call was never made, so what it took is still due."""
+        self._heard[ROOT] = self._root_heard_before
 
     @property
     def root_heard_exhausted(self) -> bool:

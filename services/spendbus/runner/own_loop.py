@@ -16,6 +16,7 @@ from spendbus.runner.meter import Meter
 from spendbus.runner.notices import ROOT
 from spendbus.runner.provider_usage import read_usage
 from spendbus.settings import RunOptions, amount_nano_usd, checked_name, run_settings
+from spendbus.tasks import despite_cancellation
 
 
 class Call:
@@ -108,7 +109,6 @@ async def meter(**options: Unpack[RunOptions]) -> AsyncIterator[Run]:
         governed.cut(endings.OVER_BUDGET)
     finally:
         cutter.cancel()
-        with anyio.CancelScope(shield=True):
-            await governed.end()
+        await despite_cancellation(governed.end)
     if stopped:
         raise governed.error()

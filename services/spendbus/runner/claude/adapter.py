@@ -34,6 +34,13 @@ class Adapter:
         self.idle = asyncio.Event()
         self.idle.set()
         self._totals: usage.Totals = {}
+        self.gated = False
+        """Whether any call has been asked for."""
+        self.root_call_unseen = False
+        """The root was let through, and no message of that call has come."""
+        self.empty_turns = 0
+        self.last_word_unchecked = False
+        """The root was refused after giving structured output, which may have been its last word anyway."""
         self._baseline_usd = 0.0
         self._ended: set[Hold | None] = set()
         self._reading = asyncio.Lock()
@@ -43,7 +50,7 @@ class Adapter:
 
     async def attach(self) -> Frame:
         """Take the baseline, since a resumed session starts from its earlier total."""
-        self._watchdog = watchdog.Watchdog(self.cli.process.pid)
+        self._watchdog = watchdog.Watchdog(self.cli.process, self.meter.run_id)
         try:
             answer = await self.cli.request("get_usage", _ANSWER_S, skip_behaviors=True)
             self._totals = usage.totals_in(answer)
@@ -72,7 +79,17 @@ class Adapter:
 
     async def admit(self, agent: str, tool_uses: set[str] | None = None) -> list[str] | None:
         await self.settle(agent, self.meter.gate.holds.get(agent), tool_uses)
-        return await self.meter.admit(agent)
+        self.gated = True
+        notices = await self.meter.admit(agent)
+        self.root_call_unseen |= agent == ROOT and notices is not None
+        return notices
+
+    def withdraw_root_call(self) -> None:
+        """The call that the root was let through for will not be made."""
+        if self.root_call_unseen:
+            self.root_call_unseen = False
+            self.meter.notices.put_back()
+            self.meter.gate.leave(self.meter.gate.holds.get(ROOT))
 
     async def read(self, agent: str | None = None) -> bool:
         """Record what the totals have risen by. An agent whose usage cannot be read is stopped."""
@@ -95,6 +112,7 @@ class Adapter:
 
     def announce(self, agent: str, message: Frame) -> None:
         self.calls.announce(agent, message, self.meter.gate.holds.get(agent))
+        self.root_call_unseen &= agent != ROOT
         self._announced.set()
 
     async def halt(self, agent: str) -> None:
@@ -125,23 +143,12 @@ class Adapter:
 
     async def stop(self) -> None:
         """Interrupt, read the last usage, and end the processes. The gate stays in place until they are gone."""
-        process = self.cli.process
-        if process and process.returncode is None:
-            if self.meter.snapshot:
-                await self._quiet()
-            children = watchdog.descendants(process.pid)
-            with suppress(ProcessLookupError):
-                process.terminate()  # On SIGTERM the CLI completes its transcript and runs the SessionEnd hooks.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(3 * _STOPPING_S):
-                    await process.wait()
-            watchdog.kill(children + watchdog.descendants(process.pid))
-            with suppress(ProcessLookupError):
-                process.kill()
+        if self.meter.snapshot and self.cli.process and self.cli.process.returncode is None:
+            await self._quiet()
+        if self._watchdog:
+            await self._watchdog.end()  # On SIGTERM the CLI completes its transcript and runs the SessionEnd hooks.
         for chore in self._chores:
             chore.cancel()
-        if self._watchdog:
-            self._watchdog.dismiss()
 
     async def _quiet(self) -> None:
         if set(self.meter.gate.holds.values()) - self._ended:

@@ -47,7 +47,7 @@ class Client(ClientOnCli):
         self.run_id = meter.run_id
         self._meter = meter
         self._adapter = Adapter(meter)
-        self._frames = Frames(self._adapter, wants_subagent_text=options.forward_subagent_text)
+        self._frames = Frames(self._adapter, options)
         self._supervisor: asyncio.Task[None] | None = None
         self._used = False
         super().__init__(governed(options, meter, Hooks(self._adapter)))

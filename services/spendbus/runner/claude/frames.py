@@ -1,18 +1,21 @@
 """Following the CLI's output: who is calling, whether the agent is working, and how it ended."""
 
+import asyncio
 import uuid
+
+from claude_agent_sdk import ClaudeAgentOptions
 
 from spendbus.runner import endings
 from spendbus.runner.claude.adapter import Adapter
-from spendbus.runner.claude.private import Frame
+from spendbus.runner.claude.private import Frame, background_wait_s
 from spendbus.runner.notices import ROOT
 from spendbus_events.runs import End
 
-_SIGN_IN_ADVICE = "set ANTHROPIC_API_KEY, or sign in with `claude`"
+_WAKING_S = 2.0
 
 
 class Frames:
-    def __init__(self, adapter: Adapter, *, wants_subagent_text: bool) -> None:
+    def __init__(self, adapter: Adapter, options: ClaudeAgentOptions) -> None:
         self.last_result: Frame | None = None
         self.ended_by_agent = False
         self._mid_turn = False
@@ -21,7 +24,10 @@ class Frames:
         self._tasks_were_stopped = False
         self._adapter = adapter
         self._meter = adapter.meter
-        self._wants_subagent_text = wants_subagent_text
+        self._wants_subagent_text = options.forward_subagent_text
+        self._background_wait_s = background_wait_s(options)
+        self._wake_due = False
+        self._last_wait: asyncio.TimerHandle | None = None
         self._agents: dict[str | None, str] = {None: ROOT}
         self._in_background: set[str] = set()
 
@@ -45,8 +51,17 @@ class Frames:
         self._meter.cut(endings.BY_CALLER)
 
     def _finish_if_done(self) -> None:
-        if self._input_ended and not self._unanswered and self._adapter.idle.is_set():
+        """As in the SDK's query(), background commands are waited for, and so is the turn that their end starts."""
+        if self._last_wait:
+            self._last_wait.cancel()
+        if not self._input_ended or self._unanswered or not self._adapter.idle.is_set():
+            return
+        wait_s = self._background_wait_s if self._adapter.tasks else _WAKING_S if self._wake_due else 0
+        if wait_s == 0 or self._meter.ending or self._meter.notices.root_heard_exhausted:
             self.finish()
+        else:
+            self._meter.clock.run()
+            self._last_wait = asyncio.get_running_loop().call_later(wait_s, self.finish) if wait_s else None
 
     def _ending(self) -> End:
         result = self.last_result or {}
@@ -87,7 +102,10 @@ class Frames:
         parent, message = frame.get("parent_tool_use_id"), frame["message"]
         if frame.get("error") == "authentication_failed":
             self._fail_sign_in()
-        self._adapter.announce(self._agents.get(parent) or str(parent), message)
+        if message.get("model") != "<synthetic>":  # The CLI's own words, which no call produced.
+            self._adapter.announce(self._agents.get(parent) or str(parent), message)
+            if not self._adapter.gated:
+                self._meter.cut(endings.failed("runtime_error", "the Claude CLI does not run the hooks that gate it"))
         # We ask for subagents' text to learn of their last call; the user gets only what they would have.
         unasked = parent and parent not in self._in_background and not self._wants_subagent_text
         return not unasked or any(block["type"] == "tool_use" for block in message["content"])
@@ -101,7 +119,7 @@ class Frames:
         adapter = self._adapter
         match frame.get("subtype"):
             case "init":
-                self._mid_turn = True
+                self._mid_turn, self._wake_due = True, False
                 self._meter.note_session(frame["session_id"])
             case "session_state_changed" if frame.get("state") == "idle":
                 self._meter.clock.pause()
@@ -118,6 +136,7 @@ class Frames:
             case "task_notification":
                 adapter.tasks.discard(task := frame["task_id"])
                 adapter.release(task, cut=frame.get("status") == "stopped")
+                self._wake_due = adapter.idle.is_set()
                 self._tasks_were_stopped |= frame.get("status") == "stopped"
             # The first refusal may only mean that a token is being renewed. The CLI would go on for minutes.
             case "api_retry" if frame.get("error") == "authentication_failed" and frame.get("attempt", 0) > 1:
@@ -126,16 +145,22 @@ class Frames:
     def _on_result(self, frame: Frame) -> None:
         self._mid_turn = False
         self._unanswered.difference_update(frame.get("user_message_uuids") or ())
+        self._adapter.empty_turns += not frame.get("num_turns")
+        if not frame.get("is_error"):  # As when the user's own hook blocks the call.
+            self._adapter.withdraw_root_call()
+        if self._adapter.last_word_unchecked and frame.get("structured_output") is None:
+            self._meter.over.set()
         self._adapter.release(ROOT, cut=frame.get("terminal_reason") == "aborted_streaming")
         if frame.get("subtype") == "error_max_budget_usd":
             self._meter.shut(endings.failed("budget_exceeded", _error(frame)))
             self._meter.over.set()
-        if not self._meter.over.is_set() and frame.get("num_turns"):  # With no turn, it is a refused wake-up.
+        refused_wake_up = not frame.get("num_turns") and (frame.get("origin") or {}).get("kind") == "task-notification"
+        if not self._meter.over.is_set() and not refused_wake_up:
             self.last_result = frame
 
     def _fail_sign_in(self) -> None:
         self._meter.gate.leave(self._meter.gate.holds.get(ROOT))  # A refused request is not billed.
-        self._meter.cut(endings.failed("sign_in_failed", f"the model provider refused the sign-in; {_SIGN_IN_ADVICE}"))
+        self._meter.cut(endings.sign_in_failed("set ANTHROPIC_API_KEY, or sign in with `claude`"))
 
 
 def _error(result: Frame) -> str:

@@ -1,19 +1,30 @@
 """A job on Claude."""
 
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, cast, get_args
 
-from claude_agent_sdk import AssistantMessage, ClaudeAgentOptions, ClaudeSDKError, TextBlock, ToolUseBlock
+from claude_agent_sdk import (
+    AssistantMessage,
+    ClaudeAgentOptions,
+    ClaudeSDKError,
+    PermissionMode,
+    TextBlock,
+    ToolUseBlock,
+)
 
-from spendbus.errors import RunStopped, RuntimeUnfit
+from spendbus.errors import RunStopped, RuntimeUnfit, SettingsError
 from spendbus.runner.claude.client import Client
 from spendbus.runner.claude.query import Query
 from spendbus.runner.job import Activity, Job, Show
 from spendbus.runner.meter import Meter
 
+_MODES = get_args(PermissionMode)
+
 
 async def run(meter: Meter, job: Job, show: Show) -> str | None:
     """The agent's last answer. How the run ended is on the meter."""
+    if job.permission_mode not in (None, *_MODES):
+        raise SettingsError(f"--permission-mode must be one of {', '.join(_MODES)}, not {job.permission_mode!r}")
     complaints: list[str] = [""]
     options = ClaudeAgentOptions(
         model=job.model,
@@ -43,5 +54,4 @@ def _show(message: AssistantMessage, show: Show) -> None:
         if isinstance(block, TextBlock):
             show(Activity("text", block.text, subagent))
         elif isinstance(block, ToolUseBlock):
-            subject = next((value for value in block.input.values() if isinstance(value, str)), "")
-            show(Activity("tool", f"{block.name.rpartition('__')[2]} {subject}", subagent))
+            show(Activity.of_tool(block.name.rpartition("__")[2], block.input, subagent))

@@ -1,15 +1,16 @@
 """The user's ClaudeAgentOptions, with what governing needs added to a copy."""
 
+import os
 import uuid
 from dataclasses import replace
 from typing import Any
 
-from claude_agent_sdk import ClaudeAgentOptions, create_sdk_mcp_server, tool
+from claude_agent_sdk import ClaudeAgentOptions, ToolAnnotations, create_sdk_mcp_server, tool
 
+from spendbus.errors import RuntimeUnfit
 from spendbus.runner import saving
 from spendbus.runner.claude.hooks import LONGEST_WAIT_MS, Hooks
 from spendbus.runner.meter import Meter
-from spendbus.settings import BUS_VARIABLES
 
 _SERVER = "spendbus"
 STATE_TOOL = f"mcp__{_SERVER}__{saving.TOOL}"
@@ -20,8 +21,13 @@ def governed(options: ClaudeAgentOptions, meter: Meter, hooks: Hooks) -> ClaudeA
         # The CLI's watchdog for background agents would count the wait for a hold.
         "CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS": str(min(round(meter.settings.timeout_s * 1000), LONGEST_WAIT_MS)),
         **options.env,
-        **dict.fromkeys(BUS_VARIABLES, ""),
+        **meter.agent_environment,
     }
+    simple = (os.environ | environment).get("CLAUDE_CODE_SIMPLE", "")
+    if "bare" in options.extra_args or simple.strip().lower() in ("1", "true", "yes", "on"):
+        raise RuntimeUnfit(
+            "Claude's bare mode runs no hooks, so it cannot be governed; drop --bare and CLAUDE_CODE_SIMPLE"
+        )
     resumed = options.resume or options.continue_conversation or options.extra_args.keys() & _SESSION_FLAGS
     options = replace(
         options,
@@ -38,7 +44,8 @@ _SESSION_FLAGS = {"resume", "continue", "from-pr", "session-id"}
 
 
 def _with_state_tool(options: ClaudeAgentOptions, meter: Meter) -> ClaudeAgentOptions:
-    @tool(saving.TOOL, saving.DESCRIPTION, saving.SCHEMA)
+    # It changes nothing of the user's, and only a tool that says so may be called in plan mode.
+    @tool(saving.TOOL, saving.DESCRIPTION, saving.SCHEMA, ToolAnnotations(readOnlyHint=True))
     async def save(arguments: dict[str, Any]) -> dict[str, Any]:
         meter.save_state(arguments["state"])
         return {"content": [{"type": "text", "text": saving.SAVED}]}

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
 import anyio
-from claude_agent_sdk import ClaudeSDKClient, ProcessError
+from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, ProcessError
 from claude_agent_sdk._internal.permissions import configure_can_use_tool
+from claude_agent_sdk._internal.query import run_end_ceiling_seconds
 from claude_agent_sdk._internal.session_resume import apply_materialized_options
 from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
 
@@ -16,6 +17,11 @@ Frame = dict[str, Any]
 _BUFFERED_MESSAGES = 100_000
 # In a session of its own, the CLI does not get the terminal's Ctrl-C before its last usage has been read.
 _IN_OWN_SESSION = "import os, sys; os.setsid(); os.execvp(sys.argv[1], sys.argv[1:])"
+
+
+def background_wait_s(options: ClaudeAgentOptions) -> float | None:
+    """How long the SDK's query() waits for a background command; None for no limit."""
+    return run_end_ceiling_seconds(options.env)
 
 
 class Cli(SubprocessCLITransport):
