@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from spendbus.outcome import Outcome
     from spendbus.runner.claude.client import Client
     from spendbus.runner.claude.query import query
+    from spendbus.runner.opencode.library import opencode
     from spendbus.runner.own_loop import meter
     from spendbus_events.decisions import Notice
 
@@ -34,6 +35,7 @@ __all__ = [
     "UnknownRun",
     "__version__",
     "meter",
+    "opencode",
     "query",
 ]
 
@@ -43,6 +45,7 @@ _MODULES = {
     "Notice": "spendbus_events.decisions",
     "Outcome": "spendbus.outcome",
     "meter": "spendbus.runner.own_loop",
+    "opencode": "spendbus.runner.opencode.library",
     "query": "spendbus.runner.claude.query",
 }
 

@@ -55,7 +55,8 @@ def test_an_agent_that_never_stops_is_stopped_within_one_call(world, subagents, 
 @pytest.mark.parametrize("subagents", [0, 2])
 def test_compaction_is_counted_and_gated(world, subagents):
     provider = world.script(Team(subagents, billed=filling_the_context))
-    outcome = world.run("--budget", 1, env=world.compacting_early)
+    world.compact_early()
+    outcome = world.run("--budget", 1)
     compacted = {call.request.agent for call in provider.calls if is_compaction(call.request)}
     assert len(compacted) > subagents - 1 and compacted
     assert 1.15 <= provider.bill_usd < 1.18
@@ -119,7 +120,8 @@ def test_an_unknown_model_is_unpriced_and_ended_by_the_timeout(world):
 
 def test_priced_spend_is_enforced_beside_an_unknown_model(world):
     provider = world.script(Team(2, subagent_calls=3))
-    outcome = world.run("--budget", 0.2, env=world.subagents_on("mystery-1"))
+    world.put_subagents_on("mystery-1")
+    outcome = world.run("--budget", 0.2)
     priced = [call for call in provider.calls if call.request.model != "mystery-1"]
     assert len(provider.calls) - len(priced) == 6
     assert (outcome["status"], outcome["cost_usd"], len(priced)) == (3, 0.24, 8)

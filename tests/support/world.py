@@ -8,7 +8,7 @@ from claude_agent_sdk import ClaudeAgentOptions
 
 from spendbus.simulator.agents import PROMPT
 from spendbus.simulator.calls import MODEL
-from spendbus.simulator.environment import agent_environment
+from spendbus.simulator.environment import agent_environment, opencode_config, opencode_environment
 from spendbus.simulator.provider import Provider
 from tests.support import commands
 
@@ -22,6 +22,10 @@ class World(ExitStack):
         self.home = folder / "agent"
         self.home.mkdir(parents=True)
         self.provider = None
+        self.config = {}
+        """Laid over OpenCode's configuration."""
+        self._variables = {}
+        self._model_settings = {}
 
     def script(self, script):
         """A new provider, with an empty bill."""
@@ -30,14 +34,22 @@ class World(ExitStack):
 
     @property
     def env(self):
-        return agent_environment(self.provider.url, self.home)
+        if self.runtime == "claude":
+            return agent_environment(self.provider.url, self.home) | self._variables
+        config = opencode_config(self.provider.url) | self.config
+        models = config["providers"]["simulated"]["models"]
+        models |= {"mystery-1": {}, "free-1": {"cost": {"input": 0, "output": 0}}}
+        models[MODEL] |= self._model_settings
+        return opencode_environment(config, self.home)
 
-    @property
-    def compacting_early(self):
-        return {"CLAUDE_AUTOCOMPACT_PCT_OVERRIDE": "40"}
+    def compact_early(self):
+        """From about 80,000 tokens of context."""
+        self._variables["CLAUDE_AUTOCOMPACT_PCT_OVERRIDE"] = "40"
+        self._model_settings["limit"] = {"context": 100_000, "output": 8_000}
 
-    def subagents_on(self, model):
-        return {"CLAUDE_CODE_SUBAGENT_MODEL": model}
+    def put_subagents_on(self, model):
+        self._variables["CLAUDE_CODE_SUBAGENT_MODEL"] = model
+        self.config["agents"] = {"general": {"model": f"simulated/{model}"}}
 
     def options(self, **more):
         return ClaudeAgentOptions(**{"env": self.env, "cwd": self.home, "model": MODEL} | more)

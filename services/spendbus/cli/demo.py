@@ -40,7 +40,11 @@ async def demo(*, runtime: Runtime = "claude", json: bool = False) -> int:
         # The runtime inherits this process's environment, so the user's keys and bus are taken out of it.
         kept = environment.without_accounts(os.environ)
         os.environ.clear()
-        os.environ.update(kept | environment.agent_environment(provider.url, home), SPENDBUS_HOME=folder)
+        if runtime == "claude":
+            simulated = environment.agent_environment(provider.url, home)
+        else:
+            simulated = environment.opencode_environment(environment.opencode_config(provider.url), home)
+        os.environ.update(kept | simulated, SPENDBUS_HOME=folder)
         settings = replace(run_settings(budget_usd=1, on_notice=display.notice), origin="demo")
         try:
             outcome, _ = await attend(runtime, settings, Job(agents.PROMPT, calls.MODEL, home), display)

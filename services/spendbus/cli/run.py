@@ -21,7 +21,7 @@ from spendbus.runner.meter import Meter
 from spendbus.settings import RunSettings, amount_nano_usd, parse_labels, run_settings
 from spendbus_events.money import to_usd
 
-Runtime = Literal["claude"]
+Runtime = Literal["claude", "opencode"]
 Amount = Annotated[str | None, Parameter(allow_leading_hyphen=True, metavar="USD")]
 Pairs = Annotated[list[str] | None, Parameter(metavar="KEY=VALUE", json_list=False)]
 
@@ -70,6 +70,8 @@ async def run(
         raise SettingsError('give the agent a task, as in: spendbus run "Fix the tests"')
     if cwd and not cwd.is_dir():
         raise SettingsError(f"--cwd names {str(cwd)!r}, which is not a folder")
+    if max_budget_usd and runtime != "claude":
+        raise SettingsError("--max-budget-usd is the Claude SDK's own ceiling; use --budget")
     display = Display()
     settings = run_settings(
         _usd("--max-budget-usd", max_budget_usd),

@@ -106,7 +106,12 @@ class Meter:
         evolve(self.snapshot, started)
 
     async def admit(
-        self, agent: str = ROOT, *, caller: str | None = None, hold_nano_usd: int | None = None
+        self,
+        agent: str = ROOT,
+        *,
+        caller: str | None = None,
+        hold_nano_usd: int | None = None,
+        with_notices: bool = True,
     ) -> list[str] | None:
         """Wait for room for a call. Gives the notices for its request, or None if it must not be made."""
         self.notices.meet(agent)
@@ -114,7 +119,7 @@ class Meter:
             if agent == ROOT:
                 self.over.set()
             return None
-        due = self.notices.take(agent)
+        due = self.notices.take(agent) if with_notices else []
         for notice in due:
             self._emit(runs.NoticeDelivered, runs.Delivery(level=notice.level, agent=agent[:MAX_NAME_LENGTH]))
         return [text_for(agent, notice) for notice in due]

@@ -13,11 +13,14 @@ Tool = tuple[str, dict[str, Any]]
 
 def busywork(request: Request) -> Tool:
     """A read that differs each time, so that no runtime takes it for a loop."""
-    return ("Read", {"file_path": f"notes-{request.agent}-{request.turn}.md"})
+    name = f"notes-{request.agent}-{request.turn}.md"
+    return ("read", {"path": name}) if _on_opencode(request) else ("Read", {"file_path": name})
 
 
 def delegate(request: Request, name: str, *, background: bool) -> Tool:
     task = {"description": f"Survey {name}", "prompt": f"[agent:{name}] Survey your part."}
+    if _on_opencode(request):
+        return ("subagent", task | {"agent": "general", "background": background})
     return ("Agent", task | {"subagent_type": "general-purpose", "run_in_background": background})
 
 
@@ -26,7 +29,13 @@ def save(request: Request, state: str) -> Tool:
 
 
 def is_compaction(request: Request) -> bool:
+    if _on_opencode(request):
+        return "You MUST summarize" in request.news or "Return only the structured summary" in request.news
     return "<summary>" in request.news and "<task-notification>" not in request.news
+
+
+def _on_opencode(request: Request) -> bool:
+    return "read" in request.tools
 
 
 @dataclass
@@ -64,7 +73,8 @@ class Team:
 
     def _other(self, request: Request) -> tuple[str, list[Tool]]:
         if is_compaction(request):
-            return f"<summary>[agent:{request.agent}] The survey is under way.</summary>", []
+            summary = f"## Objective\n[agent:{request.agent}] The survey is under way."
+            return summary if _on_opencode(request) else f"<summary>{summary}</summary>", []
         if request.agent == "side" or request.turn + 1 >= (self.subagent_calls or float("inf")):
             return "Surveyed.", []
         return "", [busywork(request)]

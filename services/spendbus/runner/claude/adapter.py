@@ -77,11 +77,13 @@ class Adapter:
             self._ended.add(hold)
             self.spawn(self.settle(agent, hold))
 
-    async def admit(self, agent: str, tool_uses: set[str] | None = None) -> list[str] | None:
+    async def admit(
+        self, agent: str, tool_uses: set[str] | None = None, *, with_notices: bool = True
+    ) -> list[str] | None:
         await self.settle(agent, self.meter.gate.holds.get(agent), tool_uses)
         self.gated = True
-        notices = await self.meter.admit(agent)
-        self.root_call_unseen |= agent == ROOT and notices is not None
+        notices = await self.meter.admit(agent, with_notices=with_notices)
+        self.root_call_unseen |= agent == ROOT and notices is not None and with_notices
         return notices
 
     def withdraw_root_call(self) -> None:

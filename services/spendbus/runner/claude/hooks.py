@@ -74,9 +74,8 @@ class Hooks:
         return await self._before_call_or_halt(given)
 
     async def _on_manual_compaction(self, given: HookInput, *_: object) -> dict[str, Any]:
-        if await self._adapter.admit(ROOT) is None:
+        if await self._adapter.admit(ROOT, with_notices=False) is None:
             return {"decision": "block", "reason": _REFUSAL["stopReason"]}
-        self._meter.notices.put_back()  # A compaction's request takes no notices.
         return {}
 
     async def _on_failure(self, given: HookInput, *_: object) -> dict[str, Any]:
