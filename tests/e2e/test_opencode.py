@@ -3,11 +3,14 @@
 import asyncio
 import json
 import sys
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 import spendbus
-from spendbus.runner.opencode import headless, server, usage
+from spendbus.runner.opencode import headless, server, usage, wire
+from spendbus.runner.opencode.adapter import Adapter
+from spendbus.runner.opencode.sweeper import Sweeper
 from spendbus.simulator.agents import PROMPT, Team, busywork
 from spendbus.simulator.calls import Billed, Reply
 from tests.support import commands
@@ -58,6 +61,30 @@ async def test_a_provider_whose_stream_shows_no_usage_is_counted_from_the_sessio
         await start(opencode, budget_usd=0.3)
     assert len({call.request.agent for call in provider.calls}) == 4
     assert stop.value.outcome.cost_usd == provider.bill_usd < 0.345 + 2 * 0.03
+
+
+@pytest.mark.parametrize(
+    ("status", "usage_shown", "cut", "incomplete"),
+    [(200, True, False, False), (200, True, True, True), (200, False, False, True), (429, False, False, False)],
+)
+async def test_a_call_whose_usage_may_be_missing_is_marked(status, usage_shown, cut, incomplete):
+    adapter = Adapter(meter := Mock(admit=AsyncMock(return_value=[])))
+    await adapter.gate(wire.Gate(1, session := wire.Session("s"), wire.Model("m", "p"), "primary"))
+    adapter.on_response(wire.Response("s", "primary", status))
+    if usage_shown:
+        adapter.on_response(wire.UsageLine("s", "primary", 'data: {"usage": {"prompt_tokens": 9}}'))
+    adapter.on_response(wire.ResponseEnd("s", "primary", cut))
+    adapter.settle(session)
+    assert meter.mark_incomplete.called == incomplete
+
+
+@pytest.mark.parametrize("keep", [False, True])
+async def test_only_a_session_left_running_is_deleted(tmp_path, keep):
+    (binary := tmp_path / "opencode").write_text('#!/bin/sh\necho "$@" >> "$0.log"\n')
+    binary.chmod(0o755)
+    (log := tmp_path / "opencode.log").touch()
+    await Sweeper("ses_1", {"PATH": str(tmp_path)}).end(keep=keep)
+    assert log.read_text() == ("" if keep else "session delete --standalone ses_1\n")
 
 
 async def test_a_title_call_counts(opencode, monkeypatch):

@@ -21,6 +21,7 @@ class _Call:
     model: wire.Model
     hold: Hold | None
     stream: usage.Stream = field(default_factory=usage.Stream)
+    accepted: bool = False
     streaming: bool = False
     has_children: bool = False
 
@@ -38,6 +39,7 @@ class Adapter:
         self._models: dict[str, wire.Model] = {}
         self._tallies: dict[str, usage.Tally] = defaultdict(usage.Tally)
         self._notices: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        self._compacted: set[str] = set()
 
     def before_gate(self, gate: wire.Gate) -> None:
         """In the order of the plugin's messages, so that totals are never compared with streams read after them."""
@@ -60,8 +62,11 @@ class Adapter:
         self._models[session_id] = gate.model
         # OpenCode does not store what a plugin adds. Kept in its place, a notice leaves the prompt cache intact.
         notices, end = self._notices[session_id], gate.messages
-        if end is not None:
-            compacted = any(at > end for at, _ in notices)
+        if gate.kind == "compaction":
+            self._compacted.add(session_id)
+        elif end is not None:  # In a rewritten history, an old place could part a tool call from its result.
+            compacted = session_id in self._compacted or any(at > end for at, _ in notices)
+            self._compacted.discard(session_id)
             notices[:] = [(end if compacted else at, text) for at, text in notices] + [(end, text) for text in texts]
         return {"notices": notices}
 
@@ -78,23 +83,28 @@ class Adapter:
             if isinstance(message, wire.UsageLine):
                 call.stream.add(message.line)
             elif isinstance(message, wire.Response):
-                call.streaming = message.status < 300
-                if not call.streaming:  # A refused request is not billed.
+                call.accepted = call.streaming = message.status < 300
+                if not call.accepted:  # A refused request is not billed.
                     self._close(key)
-            elif call.stream.tokens:
-                self._close(key)
             else:
                 call.streaming = False
+                if call.stream.tokens:
+                    self._close(key)
+                if message.cut:  # Even a stream that showed usage may have had more to show.
+                    self._meter.mark_incomplete()
 
     def settle(self, session: wire.Session, kinds: tuple[str, ...] | None = None) -> None:
         """The session's calls of these kinds are over, and its totals are current."""
         over = [key for key in self._calls if key[0] == session.id and (kinds is None or key[1] in kinds)]
+        unseen = any(self._calls[key].accepted and not self._calls[key].stream.tokens for key in over)
         holds = [self._count(key) for key in over]
         if not any(call.stream.whole for key, call in self._calls.items() if key[0] == session.id):
             model = self._models.get(session.id) or session.model
             if model and (surplus := self._tallies[session.id].take_surplus(session)):
                 tokens, nano_usd = surplus
                 self._record(session.id, model, tokens, nano_usd if self.cards.get(model) else None)
+            elif unseen:  # The provider took the call, and neither its stream nor OpenCode says what it used.
+                self._meter.mark_incomplete()
         for hold in holds:
             self._meter.gate.leave(hold)
 

@@ -73,7 +73,7 @@ class _Work:
                 "model": self._model(),
                 "permissions": [{"action": name, "resource": "*", "effect": "allow"} for name in allowed],
             }
-            self.adapter.root_id = (await server.call("POST", "session", session))["id"]
+            self.adapter.root_id = await server.open_session(session)
         except httpx.HTTPError as error:
             raise RuntimeUnfit(f"OpenCode did not start a session: {error or type(error).__name__}") from error
         await meter.begin("opencode", session_id=self.adapter.root_id)
@@ -132,7 +132,7 @@ class _Work:
         adapter.release_blind_parents()
         if active:
             await self._refuse_questions()
-        return bool(active.keys() & {adapter.root_id, *adapter.sessions})
+        return bool(active)  # They are all ours, a subagent that has yet to make a call included.
 
     async def _refuse_questions(self) -> None:
         for request in await self._server.call("GET", "permission/request"):
@@ -168,18 +168,24 @@ class _Work:
         """Interrupt the whole tree, since background children outlive their parent, and read each session's totals."""
         meter, server = self._meter, self._server
         meter.cut(endings.BY_CALLER)
+        idle = False
         if meter.snapshot:
             if meter.gate.holds:
                 meter.mark_incomplete()
             with suppress(httpx.HTTPError, TimeoutError):
                 async with asyncio.timeout(_STOPPING_S):
-                    while active := await server.call("GET", "session/active"):
-                        for session_id in active:
-                            await server.call("POST", f"session/{session_id}/interrupt")
+                    await self._interrupt()
                     for session_id in list(self.adapter.sessions):
                         self.adapter.settle(await server.session(session_id))
-        await server.stop()
+                    await self._interrupt()  # A subagent's end may have woken its parent.
+                    idle = True
+        await server.stop(idle=idle)
         await meter.end()
+
+    async def _interrupt(self) -> None:
+        while active := await self._server.call("GET", "session/active"):
+            for session_id in active:
+                await self._server.call("POST", f"session/{session_id}/interrupt")
 
 
 def _failure(error: dict[str, Any] | None) -> End:

@@ -16,6 +16,7 @@ import msgspec
 from spendbus import watchdog
 from spendbus.errors import RuntimeUnfit, SettingsError
 from spendbus.runner.opencode import wire
+from spendbus.runner.opencode.sweeper import Sweeper
 
 PLUGIN = Path(__file__).with_name("plugin")
 INSTALL = "install it with `npm install -g @opencode/cli`"
@@ -33,6 +34,7 @@ class Server:
         self._http = httpx.AsyncClient(trust_env=False, verify=False, timeout=30)  # Plain HTTP on loopback.
         self._run_id = run_id
         self._watchdog: watchdog.Watchdog | None = None
+        self._sweeper: Sweeper | None = None
         self._output: asyncio.Task[None] | None = None
 
     async def start(self, plugin_options: Mapping[str, object]) -> None:
@@ -58,9 +60,17 @@ class Server:
         except TimeoutError:
             raise RuntimeUnfit(f"OpenCode did not start with the spendbus gate loaded in {_START_S} s") from None
 
-    async def stop(self) -> None:
+    async def open_session(self, fields: Mapping[str, object]) -> str:
+        session_id: str = (await self.call("POST", "session", fields))["id"]
+        self._sweeper = Sweeper(session_id, self._env)
+        return session_id
+
+    async def stop(self, *, idle: bool) -> None:
+        """Unless every session is known to be `idle`, they are deleted."""
         if self._watchdog:
             await self._watchdog.end()
+        if self._sweeper:
+            await self._sweeper.end(keep=idle)
         if self._output:
             self._output.cancel()
         await self._http.aclose()

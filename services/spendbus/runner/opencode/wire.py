@@ -85,6 +85,7 @@ class UsageLine(Struct, tag="usage"):
 class ResponseEnd(Struct, tag="end"):
     session_id: str
     kind: str
+    cut: bool = False
 
 
 class Save(Struct, tag="save"):

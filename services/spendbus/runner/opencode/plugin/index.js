@@ -55,7 +55,10 @@ export default {
       let rest = ""
       const body = new ReadableStream({
         async pull(controller) {
-          const { done, value } = await reader.read()
+          const { done, value } = await reader.read().catch((error) => {
+            tell({ type: "end", ...call, cut: true })
+            throw error
+          })
           const lines = (rest + (done ? "\n" : decoder.decode(value, { stream: true }))).split("\n")
           rest = lines.pop()
           for (const line of lines) if (/"usage(Metadata)?"\s*:\s*\{/.test(line)) tell({ type: "usage", ...call, line })
