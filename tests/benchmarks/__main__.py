@@ -8,7 +8,7 @@ import structlog
 
 from tests.benchmarks.harness import show
 
-NAMES = ("holds", "holds_sdk", "overhead")
+NAMES = ("holds", "holds_sdk", "opencode", "overhead")
 
 
 def main() -> int:
