@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from spendbus_events import runs
+from spendbus_events import budgets, runs
 from spendbus_events.decisions import Decision
 from spendbus_events.envelope import Envelope, Seq, Time
 from spendbus_events.snapshots import SnapshotTaken
@@ -20,6 +20,11 @@ Known = (
     | runs.StateText
     | Decision
     | SnapshotTaken
+    | budgets.BudgetSet
+    | budgets.BudgetOverridden
+    | budgets.BudgetRemoved
+    | budgets.BudgetOpened
+    | budgets.PoolTaken
 )
 _KNOWN_TYPES = {kind.__struct_config__.tag for kind in get_args(Known)}
 

@@ -20,7 +20,7 @@ class Envelope(Struct, frozen=True, kw_only=True, tag_field="type", gc=False):
     id: str
     source: str
     subject: str
-    """The run's id."""
+    """The run's id, or the budget's name."""
     time: Time
 
 

@@ -36,3 +36,7 @@ class Limits(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def hard_nano_usd(self) -> int:
         return percent_of(self.budget_nano_usd, 100 + self.grace_percent)
+
+    def limit_nano_usd(self, *, root: bool) -> int:
+        """Subagents stop at the budget itself, which leaves the grace to the root."""
+        return self.hard_nano_usd if root else self.budget_nano_usd

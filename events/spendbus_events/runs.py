@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from spendbus_events.decisions import Level
 from spendbus_events.envelope import Count, Data, Envelope, Labels, Name, Seq
-from spendbus_events.limits import Limits
+from spendbus_events.limits import Limit, Limits
 from spendbus_events.money import NanoUsd
 from spendbus_events.usage import Usage
 
@@ -27,6 +27,7 @@ class Start(Data, frozen=True, kw_only=True):
     resumes: Name | None = None
     provider: Name | None = None
     billing: Billing | None = None
+    thread_cap_nano_usd: Limit | None = None
     timeout_ms: Count | None = None
     state_tool: Name = "task_update"
 
@@ -38,6 +39,7 @@ class Session(Data, frozen=True):
 class Delivery(Data, frozen=True, kw_only=True):
     level: Level
     agent: Name
+    budget: Name | None = None
 
 
 class Saved(Data, frozen=True):

@@ -59,6 +59,8 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     """Its name is the model's."""
     abort_request: Moment | None = None
     """Its name is the operator's."""
+    shared_notices: list[Moment] = []
+    """Those of shared budgets that the root agent was given. Each one's name is its level."""
     state_sha256: str | None = None
     end: End | None = None
     lost_after_seq: int | None = None

@@ -1,9 +1,11 @@
 """Where each message goes."""
 
+import hashlib
 import re
 import zlib
 
-from spendbus_events.decisions import AbortIssued, NoticeIssued
+from spendbus_events.budgets import Change, PoolTaken
+from spendbus_events.decisions import AbortIssued, NoticeIssued, Scope
 from spendbus_events.envelope import Envelope
 from spendbus_events.runs import Numbered, StateText
 from spendbus_events.snapshots import SnapshotTaken
@@ -16,6 +18,10 @@ SNAPSHOTS = "spendbus.v1.snapshots"
 DECISIONS = "spendbus.v1.decisions"
 SET_ASIDE = "spendbus.v1.set_aside"
 RUNNING = "spendbus.v1.running"
+BUDGETS = "spendbus.v1.budgets"
+POOLS = "spendbus.v1.pools"
+RECEIPTS = "spendbus.v1.receipts"
+NUDGE = "spendbus.v1.nudge"
 LIVE = "spendbus.v1.live"
 ASK = "spendbus.v1.ask"
 HEALTH = "spendbus.v1.health"
@@ -50,6 +56,21 @@ def decisions(run_id: str, root: str = DECISIONS, kind: str = "*", name: str = "
     return f"{root}.{kind}.run.{run_id}.{name}"
 
 
+def scope_key(scope: Scope) -> str:
+    """One token. A label's value is the user's text, so only its digest stands in a subject."""
+    copy = "all" if scope.value is None else hashlib.sha256(scope.value.encode()).hexdigest()[:24]
+    return f"{scope.generation}-{scope.start_s}-{copy}"
+
+
+def pools(scope: Scope) -> str:
+    """Every copy in the scope's window."""
+    return f"{POOLS}.{scope.name}.{scope.generation}-{scope.start_s}.*"
+
+
+def pool(scope: Scope) -> str:
+    return f"{POOLS}.{scope.name}.{'.'.join(scope_key(scope).rsplit('-', 1))}"
+
+
 def of(event: Envelope) -> str:
     match event:
         case Numbered():
@@ -58,6 +79,13 @@ def of(event: Envelope) -> str:
             return snapshot(event.subject)
         case StateText():
             return state(event.subject)
+        case Change():
+            return BUDGETS
+        case PoolTaken():
+            return pool(event.data.scope)
+        case NoticeIssued() | AbortIssued() if basis := event.data.budget:
+            kind = "notice" if isinstance(event, NoticeIssued) else "command"
+            return f"{DECISIONS}.{kind}.budget.{basis.scope.name}.{scope_key(basis.scope)}-{event.data.seq}"
         case NoticeIssued():
             return decisions(event.subject, kind="notice", name=event.data.level)
         case AbortIssued():

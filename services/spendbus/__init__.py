@@ -15,6 +15,7 @@ from spendbus.errors import (
 from spendbus.version import __version__
 
 if TYPE_CHECKING:
+    from spendbus import budgets
     from spendbus.outcome import Outcome
     from spendbus.runner.claude.client import Client
     from spendbus.runner.claude.query import query
@@ -34,6 +35,7 @@ __all__ = [
     "SpendbusError",
     "UnknownRun",
     "__version__",
+    "budgets",
     "meter",
     "opencode",
     "query",
@@ -52,6 +54,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "budgets":
+            return import_module("spendbus.budgets")
         if name not in _MODULES:
             raise AttributeError(f"module 'spendbus' has no attribute {name!r}")
         return getattr(import_module(_MODULES[name]), name)

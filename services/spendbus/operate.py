@@ -3,17 +3,31 @@
 import getpass
 import socket
 import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
+from spendbus.bus import locate
 from spendbus.bus.connection import Bus, Write
 from spendbus.ledger import store
 from spendbus.ledger.fold import fold
 from spendbus.outcome import Outcome, outcome_of
+from spendbus.runner.outbox import deliver_left_behind
+from spendbus.settings import Site
 from spendbus_events import codec, subjects
 from spendbus_events.envelope import MAX_NAME_LENGTH
 from spendbus_events.runs import AbortRequested, Request, RunEvent
 
 SOURCE = "spendbus/operator"
+
+
+@asynccontextmanager
+async def operator_bus() -> AsyncIterator[Bus]:
+    """A connection to the bus that the settings name. It first delivers what dead runners on this host left behind."""
+    site = Site.from_environment()
+    async with await locate.connect(site, "operator") as bus:
+        await deliver_left_behind(site, bus)
+        yield bus
 
 
 def whoami() -> str:

@@ -1,6 +1,7 @@
 """How a run stands, for people and programs: the library's `outcome` and the commands' JSON."""
 
 from datetime import datetime
+from typing import cast
 
 from msgspec import Struct
 
@@ -20,6 +21,7 @@ _PUBLIC_MESSAGES: dict[str | None, str] = {
     "budget_exceeded": "The agent was stopped because it reached its cost budget.",
     "unpriced_model": "The agent was stopped because it used a model that has no price.",
     "operator": "An operator stopped the agent.",
+    "bus_unavailable": "The agent was stopped because its budget could not be checked.",
     "sign_in_failed": "The agent could not sign in to its model provider.",
 }
 
@@ -69,7 +71,7 @@ def outcome_of(snapshot: Snapshot, saved_state: str | None) -> Outcome:
         cost_usd=to_usd(snapshot.total_nano_usd),
         budget_usd=to_usd(start.limits.budget_nano_usd) if start else None,
         incomplete=snapshot.incomplete,
-        notices=[each.data.level for each in decide(snapshot) if isinstance(each, NoticeIssued)],
+        notices=_levels(snapshot),
         unpriced_models=snapshot.unpriced_models,
         tokens=TokenTotals.of(sum((entry.usage.tokens for entry in snapshot.entries.values()), Tokens())),
         labels=start.labels if start else {},
@@ -81,3 +83,9 @@ def outcome_of(snapshot: Snapshot, saved_state: str | None) -> Outcome:
         error=end.error if end else None,
         public_message=_PUBLIC_MESSAGES.get(reason) or _PUBLIC_MESSAGES[snapshot.state],
     )
+
+
+def _levels(snapshot: Snapshot) -> list[Level]:
+    own = [(each.data.seq, each.data.level) for each in decide(snapshot) if isinstance(each, NoticeIssued)]
+    shared = [(moment.seq, cast(Level, moment.name)) for moment in snapshot.shared_notices]
+    return [level for _, level in sorted(own + shared, key=lambda each: each[0])]

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import zoneinfo
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import platformdirs
 
 from spendbus.errors import SettingsError
 from spendbus.prices import Prices
+from spendbus_events.budgets import THREAD
 from spendbus_events.decisions import Notice
 from spendbus_events.envelope import MAX_LABELS, MAX_NAME_LENGTH
 from spendbus_events.limits import Limits, OnUnpriced
@@ -54,6 +56,7 @@ class RunOptions(TypedDict, total=False):
     prices: str | os.PathLike[str] | None
     on_unpriced: OnUnpriced | None
     observe: bool
+    thread: str | None
     resume: str | None
     state_tool: str | None
     on_notice: Callable[[Notice], object] | None
@@ -70,6 +73,7 @@ class RunSettings:
     state_tool: str | None
     on_notice: Callable[[Notice], object] | None
     sdk_ceiling_usd: float | None
+    thread_cap_nano_usd: int | None = None
     origin: Origin = "live"
 
 
@@ -78,8 +82,11 @@ def run_settings(max_budget_usd: float | None = None, **options: Unpack[RunOptio
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     ceiling = _setting(amount_nano_usd, "the SDK ceiling", max_budget_usd, "AGENT_MAX_BUDGET_USD")
     budget = _setting(amount_nano_usd, "the budget", options.get("budget_usd"), "AGENT_BUDGET_USD")
-    on_unpriced = _setting(_on_unpriced, "on_unpriced", options.get("on_unpriced"), "SPENDBUS_ON_UNPRICED")
+    on_unpriced = _setting(checked_on_unpriced, "on_unpriced", options.get("on_unpriced"), "SPENDBUS_ON_UNPRICED")
     labels = parse_labels("SPENDBUS_LABELS", (_variable("SPENDBUS_LABELS") or "").split(","))
+    labels |= options.get("labels") or {}
+    if (thread := options.get("thread")) is not None:
+        labels[THREAD] = thread
     state_tool = options.get("state_tool")
     return RunSettings(
         site=Site.from_environment(),
@@ -89,12 +96,13 @@ def run_settings(max_budget_usd: float | None = None, **options: Unpack[RunOptio
             on_unpriced=on_unpriced or "continue",
         ),
         timeout_s=_timeout_s(options.get("timeout_s")),
-        labels=checked_labels(labels | dict(options.get("labels") or {})),
+        labels=checked_labels(labels),
         prices=price_settings(options.get("prices")),
         resume=options.get("resume"),
         state_tool=checked_name("the state tool", state_tool) if state_tool else None,
         on_notice=options.get("on_notice"),
         sdk_ceiling_usd=to_usd(ceiling) if ceiling else None,
+        thread_cap_nano_usd=_setting(amount_nano_usd, "", None, "CHAT_THREAD_MAX_COST_USD"),
     )
 
 
@@ -133,6 +141,14 @@ def checked_name(name: str, text: object) -> str:
     return text
 
 
+def zone_name(text: str) -> str:
+    """As the time zone database spells it."""
+    names = {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime"}}
+    if text.lower() not in names:
+        raise SettingsError(f"{text!r} is no time zone; give a name such as UTC or Europe/Berlin")
+    return names[text.lower()]
+
+
 def _variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
@@ -161,7 +177,7 @@ def _timeout_s(argument: float | None) -> float:
     return DEFAULT_TIMEOUT_S
 
 
-def _on_unpriced(name: str, value: object) -> OnUnpriced:
+def checked_on_unpriced(name: str, value: object) -> OnUnpriced:
     if (word := str(value).lower()) not in get_args(OnUnpriced):
         raise SettingsError(f"{name} must be continue or stop, not {value!r}")
     return cast(OnUnpriced, word)

@@ -51,7 +51,7 @@ class _Folded:
                         out_of_order.add(event.subject)
                 elif isinstance(event, Control):
                     annotate(runs.setdefault(event.subject, blank(event)), event)
-                elif isinstance(event, Decision):
+                elif isinstance(event, Decision) and not event.data.budget:
                     self.decisions[event.subject].append(event)
         histories: dict[str, list[RunEvent]] = defaultdict(list)
         if out_of_order:
@@ -89,7 +89,7 @@ async def replay_bus(bus: Bus) -> Replay:
     await folded.read(events)
     await record.catch_up(bus)
     async for decision, _ in record.stored_decisions(bus):
-        if isinstance(decision, Decision):
+        if isinstance(decision, Decision) and not decision.data.budget:
             folded.decisions[decision.subject].append(decision)
     problems: list[Problem] = []
     unchecked = dict(folded.runs)

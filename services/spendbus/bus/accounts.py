@@ -16,7 +16,7 @@ from spendbus_events import subjects
 Role = Literal["runner", "service", "operator"]
 
 _RUNNERS_SEND = [f"{subjects.EVENTS}.*.run.*", f"{subjects.STATE}.*", f"{subjects.ASK}.>"]
-_RUNNERS_HEAR = [f"{subjects.LIVE}.notice.>", f"{subjects.LIVE}.command.>"]
+_RUNNERS_HEAR = [f"{subjects.LIVE}.notice.run.>", f"{subjects.LIVE}.command.run.>", f"{subjects.NUDGE}.>"]
 
 
 def creds_path(folder: Path, role: Role) -> Path:

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
@@ -95,12 +96,14 @@ async def put_off(bus: Bus, delivery: Delivery, delay_s: float) -> None:
     await bus.send(delivery.reply, b'-NAK {"delay": %d}' % (delay_s * 1e9))
 
 
-async def read(bus: Bus, stream: str, subject: str, *, from_position: int = 1) -> AsyncGenerator[list[Delivery]]:
+async def read(
+    bus: Bus, stream: str, subject: str, *, from_position: int = 1, since: datetime | None = None
+) -> AsyncGenerator[list[Delivery]]:
     """What a stream holds on a subject, in order, until the reader has caught up."""
     config: dict[str, Any] = {
         "filter_subject": subject,
-        "deliver_policy": "by_start_sequence",
-        "opt_start_seq": max(1, from_position),
+        "deliver_policy": "by_start_time" if since else "by_start_sequence",
+        **({"opt_start_time": since} if since else {"opt_start_seq": max(1, from_position)}),
         "ack_policy": "none",
         "mem_storage": True,
         "num_replicas": 1,

@@ -13,9 +13,13 @@ DECISIONS = "SPENDBUS_DECISIONS"
 SNAPSHOTS = "SPENDBUS_SNAPSHOTS"
 SET_ASIDE = "SPENDBUS_SET_ASIDE"
 RUNNING = "SPENDBUS_RUNNING"
+BUDGETS = "SPENDBUS_BUDGETS"
+POOLS = "SPENDBUS_POOLS"
+RECEIPTS = "SPENDBUS_RECEIPTS"
 
 SERVICES = ("ledger", "policy")
 WATCH = "watch"
+CHANGES = "changes"
 MAX_EVENT_BYTES = 128 * 1024
 _ACK_WAIT_S = 2
 _NAME_IN_USE = 10058
@@ -36,6 +40,17 @@ _STREAMS: dict[str, dict[str, Any]] = {
         "republish": {"src": f"{subjects.SNAPSHOTS}.*.*", "dest": f"{subjects.LIVE}.snapshot.run.{{{{wildcard(2)}}}}"},
     },
     SET_ASIDE: {"subjects": [f"{subjects.SET_ASIDE}.*"], **_RECORD},
+    BUDGETS: {
+        "subjects": [subjects.BUDGETS],
+        "republish": {"src": subjects.BUDGETS, "dest": f"{subjects.LIVE}.budgets"},
+        **_RECORD,
+    },
+    POOLS: {
+        "subjects": [f"{subjects.POOLS}.>"],
+        "max_msgs_per_subject": 1,
+        "republish": {"src": f"{subjects.POOLS}.>", "dest": f"{subjects.LIVE}.snapshot.budget.>"},
+    },
+    RECEIPTS: {"subjects": [f"{subjects.RECEIPTS}.*.*"], "max_msgs_per_subject": 1},
     RUNNING: {"subjects": [f"{subjects.RUNNING}.*"], "retention": "workqueue", "max_msgs_per_subject": 1},
 }
 
@@ -68,7 +83,12 @@ async def provision(bus: Bus, replicas: int | None = None) -> None:
                 )
     except NoResponders as error:
         raise BusError(f"NATS at {bus.address} has no JetStream for these credentials; turn it on") from error
-    for stream, name, subject in [*consumers("ledger"), *consumers("policy"), (RUNNING, WATCH, "")]:
+    for stream, name, subject in [
+        *consumers("ledger"),
+        *consumers("policy"),
+        (RUNNING, WATCH, ""),
+        (BUDGETS, CHANGES, ""),
+    ]:
         config = {
             "durable_name": name,
             "filter_subject": subject,
@@ -89,3 +109,12 @@ async def state(bus: Bus, stream: str) -> dict[str, Any]:
     """Among others: `messages`, `first_seq` and `last_seq`."""
     found: dict[str, Any] = (await bus.api(f"STREAM.INFO.{stream}"))["state"]
     return found
+
+
+async def folded_up_to(bus: Bus, position: int) -> bool:
+    """Whether the ledger has finished with every event up to this position."""
+    infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in consumers("ledger")]
+    return all(
+        info["ack_floor"]["stream_seq"] >= position or not info["num_pending"] + info["num_ack_pending"]
+        for info in infos
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from spendbus.audit.export import export as export_record
 from spendbus.audit.replay import replay_bus, replay_file
 from spendbus.cli.output import print_json, print_table
-from spendbus.cli.session import operator_bus
+from spendbus.operate import operator_bus
 
 
 async def export(*, json: bool = False) -> None:

@@ -8,8 +8,8 @@ from cyclopts import Parameter, validators
 from spendbus import health
 from spendbus.bus import embedded, locate, streams
 from spendbus.cli.output import print_json, print_table, say
-from spendbus.cli.session import operator_bus
 from spendbus.errors import SettingsError
+from spendbus.operate import operator_bus
 from spendbus.settings import Site
 
 

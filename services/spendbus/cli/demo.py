@@ -15,8 +15,8 @@ from spendbus.cli.live import Display
 from spendbus.cli.output import print_json, print_table, say
 from spendbus.cli.run import Runtime, attend
 from spendbus.cli.runs import print_timeline
-from spendbus.cli.session import operator_bus
 from spendbus.ledger.timeline import timeline
+from spendbus.operate import operator_bus
 from spendbus.runner.job import Job
 from spendbus.settings import run_settings
 from spendbus.simulator import agents, calls, environment

@@ -16,6 +16,7 @@ _COMMANDS = {
     "runs": ("runs:runs", "List recent runs."),
     "show": ("runs:show", "Show a run: its spend, notices and ending."),
     "abort": ("runs:abort", "Stop a running agent now."),
+    "budget": ("budget:app", "Manage budgets that many runs share."),
     "export": ("audit:export", "Write every event and decision as CloudEvents, one a line."),
     "replay": ("audit:replay", "Fold the events again, and check every total and decision."),
     "status": ("bus:status", "Show the bus, and each service's health and lag."),

@@ -11,19 +11,17 @@ import msgspec
 import pytimeparse2
 from cyclopts import Parameter
 
+from spendbus.cli.arguments import Amount, Pairs, usd_in
 from spendbus.cli.live import Display
 from spendbus.cli.output import cost_of, inert, print_json, usd
-from spendbus.errors import SettingsError
+from spendbus.errors import RunStopped, SettingsError
 from spendbus.outcome import Outcome
 from spendbus.runner import endings
 from spendbus.runner.job import Job
 from spendbus.runner.meter import Meter
-from spendbus.settings import RunSettings, amount_nano_usd, parse_labels, run_settings
-from spendbus_events.money import to_usd
+from spendbus.settings import RunSettings, parse_labels, run_settings
 
 Runtime = Literal["claude", "opencode"]
-Amount = Annotated[str | None, Parameter(allow_leading_hyphen=True, metavar="USD")]
-Pairs = Annotated[list[str] | None, Parameter(metavar="KEY=VALUE", json_list=False)]
 
 
 async def run(
@@ -36,6 +34,7 @@ async def run(
     max_budget_usd: Amount = None,
     timeout: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     label: Pairs = None,
+    thread: str | None = None,
     resume: str | None = None,
     cwd: Path | None = None,
     allowed_tools: str = "",
@@ -56,6 +55,7 @@ async def run(
         max_budget_usd: The SDK's own ceiling, which stops without warning. Default: AGENT_MAX_BUDGET_USD, else none.
         timeout: Such as 90s or 2h. Default: AGENT_TIMEOUT_MS, else an hour.
         label: A label for the run. May be repeated.
+        thread: The chat thread that the run belongs to. Its runs share CHAT_THREAD_MAX_COST_USD.
         resume: Continue from the state that this run saved, with a fresh budget.
         cwd: The folder that the agent works in.
         allowed_tools: Tools that need no permission, with commas between.
@@ -74,13 +74,14 @@ async def run(
         raise SettingsError("--max-budget-usd is the Claude SDK's own ceiling; use --budget")
     display = Display()
     settings = run_settings(
-        _usd("--max-budget-usd", max_budget_usd),
-        budget_usd=_usd("--budget", budget),
+        usd_in("--max-budget-usd", max_budget_usd),
+        budget_usd=usd_in("--budget", budget),
         timeout_s=None if timeout is None else _seconds(timeout),
         labels=parse_labels("--label", label or []),
         prices=prices,
         on_unpriced=on_unpriced,
         observe=observe,
+        thread=thread,
         resume=resume,
         state_tool=state_tool,
         on_notice=display.notice if sys.stderr.isatty() else None,
@@ -114,6 +115,8 @@ async def attend(runtime: Runtime, settings: RunSettings, job: Job, display: Dis
     try:
         with display.of(meter):
             result = await headless.run(meter, job, display.activity)
+    except RunStopped:  # A shared budget refused the run.
+        result = None
     except asyncio.CancelledError:
         raise SystemExit(130) from None
     finally:
@@ -135,10 +138,6 @@ def _sum_up(outcome: Outcome) -> None:
     next_step = "continue with: spendbus run --resume" if cut_short else "see: spendbus show"
     separator = "\n" if sys.stderr.isatty() else "; "
     print(f"{inert(line)}{separator}{next_step} {outcome.run_id}", file=sys.stderr)
-
-
-def _usd(flag: str, text: str | None) -> float | None:
-    return None if text is None else to_usd(amount_nano_usd(flag, text))
 
 
 def _seconds(text: str) -> float:

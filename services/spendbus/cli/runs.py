@@ -12,10 +12,10 @@ from cyclopts import Parameter, validators
 from spendbus import operate
 from spendbus.audit.record import catch_up
 from spendbus.cli.output import STYLES, cost_of, inert, print_json, print_table, say, usd
-from spendbus.cli.session import operator_bus
 from spendbus.errors import SpendbusError
 from spendbus.ledger import store
 from spendbus.ledger.timeline import Step, timeline
+from spendbus.operate import operator_bus
 from spendbus.outcome import Outcome
 
 _ABORT_WAIT_S = 10

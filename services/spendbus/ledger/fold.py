@@ -10,6 +10,7 @@ from spendbus_events.limits import Limits
 from spendbus_events.runs import (
     AbortRequested,
     Control,
+    NoticeDelivered,
     Numbered,
     RunEnded,
     RunEvent,
@@ -67,6 +68,9 @@ def evolve(snapshot: Snapshot, event: Numbered) -> None:
         snapshot.state_sha256 = event.data.sha256
     elif type(event) is SessionOpened and len(snapshot.sessions) < MAX_KEYS:
         snapshot.sessions.append(event.data.session_id)
+    elif type(event) is NoticeDelivered and event.data.budget and event.data.agent == "root":
+        if len(snapshot.shared_notices) < MAX_LISTED:
+            snapshot.shared_notices.append(Moment(seq, event.time, snapshot.total_nano_usd, event.data.level))
     elif type(event) is RunStarted and seq != 1:
         _conflict(snapshot, seq, "a start that is not the first event")
 

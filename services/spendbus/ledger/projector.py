@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.ledger import store
-from spendbus.ledger.fold import annotate, blank, evolve, fold
+from spendbus.ledger.fold import annotate, blank, evolve
 from spendbus.ledger.intake import take_in
 from spendbus.log import logger
 from spendbus.tasks import Loop
@@ -38,12 +38,6 @@ def snapshot_write(snapshot: Snapshot, after: int | None) -> Write:
         id=f"{run_id}:snapshot:{after}", source=SOURCE, subject=run_id, time=snapshot.updated_at, data=snapshot
     )
     return Write(subjects.snapshot(run_id), codec.encode(event), after)
-
-
-def refold(history: Arrivals) -> Snapshot:
-    snapshot = fold(event for _, event in history)
-    snapshot.position = max((position for position, event in history if isinstance(event, Numbered)), default=0)
-    return snapshot
 
 
 class _Partition:
@@ -89,7 +83,7 @@ class _Partition:
             number, snapshot = known.get(run_id) or (0, blank(arrivals[0][1]))
             if news := [each for each in arrivals if each[0] > snapshot.position or not isinstance(each[1], Numbered)]:
                 if not _extend(snapshot, news):
-                    snapshot = refold(await store.history(self.bus, run_id))
+                    snapshot = await store.refolded(self.bus, run_id)
                 changed.append(_Revision(number, snapshot))
         written = await self.bus.append([snapshot_write(snapshot, number) for number, snapshot in changed])
         beaten = {}

@@ -7,9 +7,10 @@ import msgspec
 from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import UnknownRun
+from spendbus.ledger.fold import fold
 from spendbus.ledger.intake import take_in
 from spendbus_events import codec, subjects
-from spendbus_events.runs import RunEvent, StateText
+from spendbus_events.runs import Numbered, RunEvent, StateText
 from spendbus_events.snapshots import Snapshot, SnapshotTaken
 
 _decode_snapshot = msgspec.json.Decoder(SnapshotTaken).decode
@@ -54,6 +55,14 @@ async def history(bus: Bus, run_id: str) -> list[tuple[int, RunEvent]]:
     if not events:
         raise UnknownRun(run_id)
     return events
+
+
+async def refolded(bus: Bus, run_id: str) -> Snapshot:
+    """From the run's events, however far behind the ledger is."""
+    events = await history(bus, run_id)
+    snapshot = fold(event for _, event in events)
+    snapshot.position = max((position for position, event in events if isinstance(event, Numbered)), default=0)
+    return snapshot
 
 
 async def saved_states(bus: Bus, run_ids: Sequence[str]) -> list[str | None]:

@@ -46,7 +46,7 @@ def _moments(event: Numbered) -> list[tuple[str, str]]:
             return [("started", event.data.runtime or "")]
         case NoticeDelivered():
             agent = event.data.agent
-            return [("delivered", f"{event.data.level} to {agent if agent == 'root' else f'subagent {agent}'}")]
+            return [("delivered", f"{event.data.level} to {agent if agent == 'root' else f'subagent …{agent[-6:]}'}")]
         case StateSaved():
             return [("saved", "")]
         case RunEnded():

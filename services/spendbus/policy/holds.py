@@ -1,7 +1,8 @@
 """Holds: whether a model call may start. Pure. An estimate only ever delays a call."""
 
 from collections.abc import Collection
-from typing import Literal
+
+from spendbus_events.asks import Verdict
 
 # docs/performance.md gives the measurements behind these.
 COLD_HOLD_NANO_USD = 400_000_000
@@ -9,8 +10,6 @@ WARM_AFTER_CALLS = 16
 RECENT_CALLS = 32
 WIDE_MARGIN = 3
 LEAST_MARGIN_PERCENT = 125
-
-Verdict = Literal["go", "wait", "refuse"]
 
 
 def next_hold_nano_usd(recent_nano_usd: Collection[int]) -> int:

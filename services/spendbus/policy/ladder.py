@@ -18,8 +18,12 @@ LADDER: dict[Level, str] = {
 LEVELS = list(LADDER)
 
 
-def notice_text(level: Level, percent: int, tool: str) -> str:
+def notice_text(level: Level, percent: int, tool: str = "task_update") -> str:
     return f"COST BUDGET {level.upper()}: {percent}% of the budget is spent. {LADDER[level].format(tool=tool)}"
+
+
+def inactive_text(model: str | None) -> str:
+    return f"COST BUDGET INACTIVE: the model {model!r} has no price, so its usage does not count."
 
 
 def decide(snapshot: Snapshot) -> list[Decision]:
@@ -54,8 +58,7 @@ def _on_spend(snapshot: Snapshot, limits: Limits, tool: str) -> list[Decision]:
 def _on_unpriced(snapshot: Snapshot, limits: Limits) -> list[Decision]:
     if not (moment := snapshot.unpriced):
         return []
-    text = f"COST BUDGET INACTIVE: the model {moment.name!r} has no price, so its usage does not count."
-    notice = _notice(snapshot, moment, limits, "inactive", text=text, model=moment.name)
+    notice = _notice(snapshot, moment, limits, "inactive", text=inactive_text(moment.name), model=moment.name)
     if limits.on_unpriced == "continue":
         return [notice]
     return [notice, _abort(snapshot, moment, limits, "unpriced_model", model=moment.name)]

@@ -9,8 +9,10 @@ from spendbus.bus import answers, pull, streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.errors import UnknownRun
 from spendbus.ledger import store
-from spendbus.ledger.fold import fold
+from spendbus.policy.changes import follow_changes
 from spendbus.policy.ladder import decide
+from spendbus.policy.lessor import Lessor
+from spendbus.policy.shared import Shared
 from spendbus.policy.watch import Watch, watch_write
 from spendbus.tasks import Loop
 from spendbus_events import codec, subjects
@@ -20,13 +22,16 @@ _REMEMBERED = 8192
 
 
 async def start(bus: Bus) -> list[Loop]:
+    shared = Shared(bus)
+    await shared.log.refresh()
+
     async def pending(run_id: str, _: bytes) -> bytes:
         [snapshot] = await store.snapshots(bus, [run_id])
-        return msgspec.json.encode(Pending(decide(snapshot) if snapshot else []))
+        return msgspec.json.encode(Pending(decide(snapshot) if snapshot else [], shared.log.catalogue.revision))
 
     async def resume(run_id: str, _: bytes) -> bytes:
         try:  # From the events, since the run may have ended too lately for its snapshot.
-            start = fold(event for _, event in await store.history(bus, run_id)).start
+            start = (await store.refolded(bus, run_id)).start
         except UnknownRun:
             return msgspec.json.encode(Resumable(known=False))
         [state] = await store.saved_states(bus, [run_id])
@@ -34,17 +39,19 @@ async def start(bus: Bus) -> list[Loop]:
 
     await answers.answer(bus, "pending", pending)
     await answers.answer(bus, "resume", resume)
+    await answers.answer(bus, "lease", Lessor(shared).answer)
     watch = await Watch.start(bus)
-    return [watch.run(), *(_decide(bus, stream, name) for stream, name, _ in streams.consumers("policy"))]
+    deciders = [_decide(bus, shared, stream, name) for stream, name, _ in streams.consumers("policy")]
+    return [watch.run(), follow_changes(shared), *deciders]
 
 
-async def _decide(bus: Bus, stream: str, consumer: str) -> None:
+async def _decide(bus: Bus, shared: Shared, stream: str, consumer: str) -> None:
     # It only saves writes: each goes to a subject of its own, which takes one message.
     written: LRUCache[Any, bool] = LRUCache(_REMEMBERED)
     async for batch in pull.consume(bus, stream, consumer):
         writes: dict[Any, Write] = {}
-        for data in {delivery.subject: delivery.data for delivery in batch}.values():
-            snapshot = store.snapshot_in(data)
+        snapshots = [store.snapshot_in(data) for data in {each.subject: each.data for each in batch}.values()]
+        for snapshot in snapshots:
             for decision in decide(snapshot):
                 if not written.get(decision.id):
                     writes[decision.id] = Write(subjects.of(decision), codec.encode(decision), after=0)
@@ -53,4 +60,5 @@ async def _decide(bus: Bus, stream: str, consumer: str) -> None:
                 writes[spell] = watch_write(snapshot.run_id)
         await bus.append(list(writes.values()))
         written.update(dict.fromkeys(writes, True))
+        await shared.count(snapshots)
         await pull.acknowledge(bus, batch)

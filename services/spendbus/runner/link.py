@@ -1,9 +1,8 @@
 """A runner's link to the bus: it empties the outbox and hears decisions, through any number of outages."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -15,28 +14,59 @@ from spendbus.runner import outbox
 from spendbus.settings import Site
 from spendbus.tasks import until_first_ends
 from spendbus_events import codec, subjects
-from spendbus_events.asks import Pending, Resumable
+from spendbus_events.asks import Admission, Claim, Grant, Pending, Resumable
 from spendbus_events.decisions import AbortIssued, Decision, NoticeIssued
 from spendbus_events.envelope import Envelope
 
 PULSE_S = 5.0
 FLUSH_S = 10.0
 _RETRY_S = 0.25
-# Each batch costs a sync here and another on the bus, so events that follow one closely wait to share the next.
-_BETWEEN_BATCHES_S = 0.25
+_LEASE_ANSWER_S = 2.0
+# Each batch costs the bus a sync, so events that follow one closely wait to share the next, unless a call waits.
+_BETWEEN_BATCHES_S = 0.05
+
+
+class Listener(Protocol):
+    def obey(self, decision: Decision) -> None: ...
+    def on_nudge(self, budgets_revision: int | None = None) -> None: ...
+    def on_acknowledged(self) -> None: ...
 
 
 class Link:
-    def __init__(self, site: Site, run_id: str, obey: Callable[[Decision], None]) -> None:
+    def __init__(self, site: Site, run_id: str, listener: Listener) -> None:
         self._site = site
         self._run_id = run_id
-        self._obey = obey
+        self._listener = listener
         self._bus: Bus | None = None
         self._outbox: outbox.Outbox | None = None
         self._task: asyncio.Task[None] | None = None
         self._added = asyncio.Event()
         self._delivered = asyncio.Event()
-        self._closing = asyncio.Event()
+        self._hurried = asyncio.Event()
+        self.last_seq = 1
+
+    @property
+    def acknowledged(self) -> bool:
+        return not (self._outbox and self._outbox.unacknowledged)
+
+    def hurry(self) -> None:
+        self._hurried.set()
+
+    async def ask_lease(self, request: Admission | Claim) -> Grant:
+        """A claim goes out only when the bus has the events that it speaks of."""
+        try:
+            if not self.acknowledged:
+                self.hurry()
+                async with asyncio.timeout(_LEASE_ANSWER_S):
+                    await self._delivered.wait()
+            if self._task is None and (self._bus is None or self._bus.closed.is_set()):
+                self._bus = await self._connect()
+            if self._bus:
+                subject, body = f"{subjects.ASK}.lease.{self._run_id}", msgspec.json.encode(request)
+                return msgspec.json.decode(await self._bus.ask(subject, body, _LEASE_ANSWER_S), type=Grant)
+        except (TimeoutError, msgspec.DecodeError):
+            pass
+        raise BusError("the bus does not answer")
 
     async def open(self) -> None:
         self._bus = await self._connect()
@@ -71,12 +101,13 @@ class Link:
     def add(self, event: Envelope) -> None:
         assert self._outbox
         self._outbox.add(event)
+        self.last_seq = getattr(event, "seq", self.last_seq)
         self._delivered.clear()
         self._added.set()
 
     async def close(self) -> None:
         """Flush. What the bus does not take in time stays on disk for the next command."""
-        self._closing.set()
+        self.hurry()
         try:
             if self._outbox and self._outbox.unacknowledged:
                 if self._task is None or self._task.done():  # The event loop is closing, and has cancelled it.
@@ -99,6 +130,8 @@ class Link:
         bus = await locate.connect(self._site, "runner")
         for kind in ("notice", "command"):
             await bus.subscribe(subjects.decisions(self._run_id, subjects.LIVE, kind), self._hear)
+        for whom in ("all", f"run.{self._run_id}"):
+            await bus.subscribe(f"{subjects.NUDGE}.{whom}", self._hear_nudge)
         return bus
 
     async def _stay_linked(self) -> None:
@@ -115,21 +148,27 @@ class Link:
                 warned = True
             finally:
                 self._bus = None
+            if self._outbox and self._outbox.unacknowledged:  # The disk is their only home for now.
+                await asyncio.to_thread(self._outbox.sync)
             await asyncio.sleep(_RETRY_S)
 
     async def _publish(self, bus: Bus) -> None:
         assert self._outbox
         while True:
             self._added.clear()
-            if count := len(self._outbox.unacknowledged):
-                # Synced first, so that after a power cut the outbox is never behind the bus.
-                await asyncio.to_thread(self._outbox.sync)
+            while count := len(self._outbox.unacknowledged):
                 await self._outbox.deliver(bus, count)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_BETWEEN_BATCHES_S):
-                        await self._closing.wait()
-            else:
+                if not self._hurried.is_set():
+                    break
+            self._hurried.clear()
+            if self.acknowledged:
                 self._delivered.set()
+                self._listener.on_acknowledged()
+            pause = asyncio.get_running_loop().call_later(_BETWEEN_BATCHES_S, self._hurried.set)
+            await self._hurried.wait()
+            pause.cancel()
+            if self.acknowledged:
+                self._hurried.clear()
                 await self._added.wait()
 
     async def _ask(self, bus: Bus, *, at_once: bool) -> None:
@@ -138,12 +177,17 @@ class Link:
         while True:
             with suppress(BusError, msgspec.DecodeError):  # The policy service is down; the meter decides alone.
                 answer = await bus.ask(f"{subjects.ASK}.pending.{self._run_id}")
-                for decision in msgspec.json.decode(answer, type=Pending).decisions:
-                    self._obey(decision)
+                pending = msgspec.json.decode(answer, type=Pending)
+                for decision in pending.decisions:
+                    self._listener.obey(decision)
+                self._listener.on_nudge(pending.budgets_revision)
             await asyncio.sleep(PULSE_S)
+
+    async def _hear_nudge(self, _: object) -> None:
+        self._listener.on_nudge()
 
     async def _hear(self, message: Any) -> None:
         with suppress(codec.Undecodable):
             event = codec.decode(message.data)
             if isinstance(event, (NoticeIssued, AbortIssued)) and event.subject == self._run_id:
-                self._obey(event)
+                self._listener.obey(event)

@@ -18,17 +18,19 @@ from spendbus.errors import BudgetExceeded, RunStopped
 from spendbus.ledger.fold import blank, evolve
 from spendbus.log import logger
 from spendbus.outcome import Outcome, outcome_of
-from spendbus.policy.ladder import decide
+from spendbus.policy.ladder import decide, notice_text
 from spendbus.prices import Cost
 from spendbus.runner import endings, saving
 from spendbus.runner.clock import Clock
 from spendbus.runner.gate import Gate
+from spendbus.runner.lease import Lease
 from spendbus.runner.link import Link
 from spendbus.runner.notices import ROOT, Notices, text_for
 from spendbus.runner.outbox import SOURCE
 from spendbus.settings import BUS_VARIABLES, RunSettings, checked_labels
 from spendbus.tasks import until_first_ends
 from spendbus_events import runs
+from spendbus_events.asks import Admission
 from spendbus_events.decisions import AbortIssued, Decision, Notice
 from spendbus_events.envelope import MAX_NAME_LENGTH
 from spendbus_events.runs import End
@@ -55,7 +57,10 @@ class Meter:
         self.over = asyncio.Event()
         """The ending has taken effect: the adapter must stop the agent, once `drained` returns."""
         self.cutting = asyncio.Event()
-        self._link = Link(settings.site, self.run_id, self._obey)
+        self._link = Link(settings.site, self.run_id, self)
+        self._lease = self.gate.shared = Lease(self._link, self.gate, self.obey, self._give_up)
+        self._leasing: asyncio.Task[None] | None = None
+        self._refusal: End | None = None
         self._labels = settings.labels
         self._saved_state: str | None = None
         self._obeyed: set[str] = set()
@@ -74,7 +79,9 @@ class Meter:
     def error(self) -> RunStopped:
         """What to raise to a caller whose call or run was stopped."""
         assert self.snapshot
-        ended = replace(self.snapshot, end=self.snapshot.end or self.ending or endings.OVER_BUDGET)
+        ended = replace(
+            self.snapshot, end=self.snapshot.end or self.ending or self._lease.refusal or endings.OVER_BUDGET
+        )
         outcome = outcome_of(ended, self._saved_state)
         return BudgetExceeded(outcome) if outcome.budget_exceeded else RunStopped(outcome)
 
@@ -86,9 +93,10 @@ class Meter:
             self.resumed_state = earlier.state
             self.handover = saving.handover(earlier.state or "")
             self._labels = checked_labels(earlier.labels | self._labels)
+        self._refusal = await self._lease.admit(Admission(self._labels, self.settings.thread_cap_nano_usd))
 
     async def begin(self, runtime: str, **known: Any) -> None:
-        """`known` is what the runtime can say of itself: fields of Start."""
+        """`known` is what the runtime can say of itself: fields of Start. Raises BudgetExceeded for a refused run."""
         settings = self.settings
         start = runs.Start(
             limits=settings.limits,
@@ -96,6 +104,7 @@ class Meter:
             labels=self._labels,
             origin=settings.origin,
             resumes=settings.resume,
+            thread_cap_nano_usd=settings.thread_cap_nano_usd,
             timeout_ms=round(settings.timeout_s * 1000),
             state_tool=settings.state_tool or saving.TOOL,
             **known,
@@ -104,6 +113,10 @@ class Meter:
         await self._link.begin(started)
         self.snapshot = blank(started)
         evolve(self.snapshot, started)
+        if self._refusal:
+            self.cut(self._refusal)
+            raise self.error()
+        self._leasing = asyncio.create_task(self._lease.keep())
 
     async def admit(
         self,
@@ -117,11 +130,14 @@ class Meter:
         self.notices.meet(agent)
         if not await self.gate.enter(caller or agent, root=agent == ROOT, hold_nano_usd=hold_nano_usd):
             if agent == ROOT:
-                self.over.set()
+                self.enforce()
             return None
         due = self.notices.take(agent) if with_notices else []
         for notice in due:
-            self._emit(runs.NoticeDelivered, runs.Delivery(level=notice.level, agent=agent[:MAX_NAME_LENGTH]))
+            budget = notice.budget.scope.name if notice.budget else None
+            self._emit(
+                runs.NoticeDelivered, runs.Delivery(level=notice.level, agent=agent[:MAX_NAME_LENGTH], budget=budget)
+            )
         return [text_for(agent, notice) for notice in due]
 
     def record(
@@ -145,9 +161,11 @@ class Meter:
         )
         self._emit(runs.UsageReported, usage)
         for decision in decide(self.snapshot):
-            self._obey(decision)
+            self.obey(decision)
         if cost.nano_usd is not None:
             self.gate.count(cost.nano_usd)
+        elif not entry:
+            self._lease.recall()  # A shared budget may forbid unpriced usage.
 
     def mark_incomplete(self) -> None:
         """A call was cut off, so the bill may hold more than was recorded."""
@@ -177,6 +195,11 @@ class Meter:
         self.ending = self.ending or ending
         self.gate.shut()
 
+    def enforce(self) -> None:
+        """The root agent has run into a limit, so the run is over."""
+        self.shut(self._lease.refusal or endings.OVER_BUDGET)
+        self.over.set()
+
     def cut(self, ending: End) -> None:
         """End the run now, calls in flight included."""
         self.shut(ending)
@@ -197,6 +220,8 @@ class Meter:
     async def end(self) -> None:
         """Write the ending, once, and flush."""
         self.clock.pause()
+        if self._leasing:
+            self._leasing.cancel()
         self.cut(endings.BY_CALLER)
         if self.snapshot and self.ending and not self.snapshot.end:
             if self.gate.holds:
@@ -219,7 +244,7 @@ class Meter:
             evolve(self.snapshot, event)
             self._link.add(event)
 
-    def _obey(self, decision: Decision) -> None:
+    def obey(self, decision: Decision) -> None:
         """From the bus or from our own ladder, whichever is first."""
         if decision.id in self._obeyed:
             return
@@ -231,7 +256,19 @@ class Meter:
         elif not decision.data.observe:
             self.shut(endings.aborted(decision.data))
 
+    def on_nudge(self, budgets_revision: int | None = None) -> None:
+        self._lease.recall(budgets_revision)
+
+    def on_acknowledged(self) -> None:
+        self.gate.review()
+
+    def _give_up(self, ending: End) -> None:
+        self.shut(ending)
+        self.over.set()
+
     def _announce(self, notice: Notice) -> None:
+        if notice.budget and self.settings.state_tool:
+            notice = replace(notice, text=notice_text(notice.level, notice.percent or 0, self.settings.state_tool))
         if notice.level == "inactive":
             logger().warning("COST BUDGET INACTIVE", run_id=self.run_id, model=notice.model)
         elif not notice.observe:

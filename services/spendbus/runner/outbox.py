@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
+import psutil
 from msgspec.structs import replace
 
 from spendbus.bus.connection import NOT_PROVISIONED, Address, Bus, NoResponders, Write
@@ -78,6 +79,8 @@ class Outbox:
     def close(self) -> None:
         if not self.unacknowledged:
             self.path.unlink(missing_ok=True)
+        else:
+            self.sync()
         self._file.close()
 
 
@@ -102,8 +105,8 @@ def _left_behind(site: Site) -> Iterator[Outbox]:
         except BlockingIOError:
             file.close()
             continue
-        outbox = Outbox(path, file)
-        outbox.unacknowledged = [_write_of(event) for event in _ended(list(_events_in(file)))]
+        outbox, events = Outbox(path, file), list(_events_in(file))
+        outbox.unacknowledged = [_write_of(event) for event in _ended(events, file)]
         yield outbox
 
 
@@ -113,10 +116,13 @@ def _events_in(file: BinaryIO) -> Iterator[Envelope]:
             yield codec.decode(line)
 
 
-def _ended(events: list[Envelope]) -> list[Envelope]:
-    """The free lock proves that the runner is gone, so its last event can be written for it."""
+def _ended(events: list[Envelope], file: BinaryIO) -> list[Envelope]:
+    """The free lock proves that the runner is gone, so its last event can be written for it.
+
+    Not after a power cut: the file may then lack events that the bus has, and the run is left to be found lost.
+    """
     numbered = [event for event in events if isinstance(event, Numbered)]
-    if not numbered or (snapshot := fold(numbered)).end:
+    if not numbered or (snapshot := fold(numbered)).end or os.fstat(file.fileno()).st_mtime < psutil.boot_time():
         return events
     run_id, seq = snapshot.run_id, snapshot.last_seq + 1
     end = replace(RUNNER_LOST, cost_nano_usd=snapshot.total_nano_usd)

@@ -106,7 +106,7 @@ async def meter(**options: Unpack[RunOptions]) -> AsyncIterator[Run]:
         if not stopped:
             governed.finish(endings.failed("error", f"the agent's loop raised {type(error).__name__}"))
             raise
-        governed.cut(endings.OVER_BUDGET)
+        governed.enforce()
     finally:
         cutter.cancel()
         await despite_cancellation(governed.end)

@@ -131,7 +131,7 @@ class Adapter:
         if self.meter.gate.refuses(root=agent == ROOT):
             self.meter.mark_incomplete()
             if agent == ROOT:
-                self.meter.over.set()
+                self.meter.enforce()
             await self.halt(agent)
 
     def spawn(self, chore: Coroutine[Any, Any, None]) -> None:

@@ -96,7 +96,7 @@ class Client(ClientOnCli):
 
     async def query(self, prompt: Prompt, session_id: str = "default") -> None:
         if self._meter.gate.refuses(root=True):
-            self._meter.over.set()
+            self._meter.enforce()
         await self._raise_if_stopped()
         await super().query(self._prepared(as_stream(prompt)), session_id)
 

@@ -149,7 +149,7 @@ class Frames:
         if not frame.get("is_error"):  # As when the user's own hook blocks the call.
             self._adapter.withdraw_root_call()
         if self._adapter.last_word_unchecked and frame.get("structured_output") is None:
-            self._meter.over.set()
+            self._meter.enforce()
         self._adapter.release(ROOT, cut=frame.get("terminal_reason") == "aborted_streaming")
         if frame.get("subtype") == "error_max_budget_usd":
             self._meter.shut(endings.failed("budget_exceeded", _error(frame)))

@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 from claude_agent_sdk import HookMatcher
 
-from spendbus.runner import endings
 from spendbus.runner.claude.adapter import Adapter
 from spendbus.runner.notices import ROOT
 
@@ -104,8 +103,7 @@ class Hooks:
         if not self._meter.gate.refuses(root=agent == ROOT):
             return {}
         if agent == ROOT and given.get("stop_hook_active"):  # A hook in the user's settings keeps it going.
-            self._meter.shut(endings.OVER_BUDGET)
-            self._meter.over.set()
+            self._meter.enforce()
         return _REFUSAL  # It overrides any other hook's call for more work.
 
     def _gated(self, hook: Any) -> Any:
