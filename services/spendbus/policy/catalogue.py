@@ -46,6 +46,9 @@ class Part(NamedTuple):
     unpriced_model: str | None
     history: bool
     """The run had ended before the budget was made, so it is in the opening balance."""
+    stale: bool = False
+    """The snapshot is from before the budget was made, and the run may have ended by then too. Only the opening scan,
+    which waits for the ledger, can tell; if anything else counted it, the run could be in the pool twice."""
 
 
 @dataclass
@@ -86,11 +89,12 @@ class Budget:
                 spent[start_s := window_at(at_s, window, tz)[0]] += nano_usd
                 if entry.usage.cost_source == "unknown":
                     unpriced[start_s] = entry.usage.model
-        history = run.end is not None and run.position <= self.after_position
+        earlier = run.position <= self.after_position
+        history, stale = earlier and run.end is not None, earlier and run.state == "running"
         for start_s, nano_usd in spent.items():
             terms = self.terms_for(run.start.labels, start_s)
             if terms.scope.end_s is None or terms.scope.end_s > self.made_at_s:
-                yield Part(terms, nano_usd, unpriced.get(start_s), history)
+                yield Part(terms, nano_usd, unpriced.get(start_s), history, stale)
 
 
 class Catalogue:

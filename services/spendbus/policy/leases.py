@@ -27,7 +27,7 @@ class Offer(NamedTuple):
 def claim(pool: Pool, run_id: str, claimed: Claim, *, most_nano_usd: int, now_s: float, valid_s: float) -> Offer:
     """The run's events up to the claim must be counted first. It has no use for more room than `most_nano_usd`."""
     share = pool.shares.setdefault(run_id, Share())
-    if claimed.number < share.request:  # Overtaken by a later one.
+    if claimed.number <= share.request:  # Overtaken, or a repeat, whose first answer the runner may be acting on.
         return Offer("wait")
     keep_in_flight(pool, run_id, claimed, expires_at_s=now_s + valid_s + MARGIN_S)
     if claimed.want_nano_usd is None:

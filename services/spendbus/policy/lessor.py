@@ -72,9 +72,9 @@ class Lessor:
         answers: list[_Answer] = []
         for part in parts:
             answers.append(answer := await self._claim(run, part, no_more if barred else claim))
-            if answer.offer.verdict != "go":
+            if answer.offer.verdict != "go" and not barred:
                 barred = _spent(part.terms.scope) if answer.offer.verdict == "refuse" else Grant("wait")
-                await asyncio.gather(*(self._claim(run, earlier, no_more) for earlier in parts[: len(answers) - 1]))
+                await asyncio.gather(*(self._give_back(run, earlier, claim) for earlier in parts[: len(answers) - 1]))
                 await self._reclaim(part.terms, answer.overdue)
         notices = [notice for answer in answers for notice in answer.notices]
         valid_s = min([LEASE_S, *(part.terms.scope.end_s - now_s for part in parts if part.terms.scope.end_s)])
@@ -91,13 +91,20 @@ class Lessor:
 
         def apply(pool: Pool) -> _Answer:
             now_s = time.time()
-            count(pool, run, part)
+            if not part.stale:
+                count(pool, run, part)
             if part.terms.open:
                 judge(pool, now_s)
             offer = leases.claim(pool, run.run_id, claim, most_nano_usd=most_nano_usd, now_s=now_s, valid_s=LEASE_S)
             return _Answer(offer, list(pool.for_agents), leases.overdue(pool, now_s) if offer.verdict == "wait" else {})
 
         return await self._shared.pools.edit(part.terms, [run.run_id], apply)
+
+    async def _give_back(self, run: Snapshot, part: Part, claim: Claim) -> None:
+        def apply(pool: Pool) -> None:
+            leases.keep_in_flight(pool, run.run_id, claim, expires_at_s=time.time() + LEASE_S + leases.MARGIN_S)
+
+        await self._shared.pools.edit(part.terms, [run.run_id], apply)
 
     async def _reclaim(self, terms: Terms, overdue: dict[str, int]) -> None:
         if time.monotonic() - self._up_since_s < _AMNESTY_S:

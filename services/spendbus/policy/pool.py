@@ -14,6 +14,7 @@ from spendbus_events.decisions import Abort, AbortIssued, Basis, Level, Notice, 
 from spendbus_events.snapshots import Snapshot
 
 FOR_AGENTS_FROM = LEVELS.index("critical")
+_AFTER_EVERY_CLAIM = 2**53
 
 
 def adopt(pool: Pool, terms: Terms, now_s: float) -> None:
@@ -21,6 +22,7 @@ def adopt(pool: Pool, terms: Terms, now_s: float) -> None:
     over = pool.scope.end_s is not None and pool.scope.end_s <= now_s
     if terms.limits and terms.revision > pool.revision and not (over and pool.limits):
         pool.limits, pool.revision = terms.limits, terms.revision
+        _rearm(pool)  # Now, or a level that the next count crosses would pass for one already reached.
 
 
 def count(pool: Pool, run: Snapshot, part: Part) -> None:
@@ -35,6 +37,7 @@ def count(pool: Pool, run: Snapshot, part: Part) -> None:
     share.done = run.state != "running"
     if run.end:  # Its last event is counted, so nothing is left for a lease to cover.
         share.lease = share.wait = None
+        share.request = _AFTER_EVERY_CLAIM
 
 
 def open_with(pool: Pool, opening_nano_usd: int) -> None:
@@ -43,16 +46,16 @@ def open_with(pool: Pool, opening_nano_usd: int) -> None:
 
 
 def judge(pool: Pool, now_s: float) -> None:
-    """Add to `unsent` what the total calls for. A raised limit arms the levels above the spend again."""
+    """Add to `unsent` what the total calls for."""
     if not (limits := pool.limits):
         return
     if pool.unpriced_model and "inactive" not in pool.levels:
         _notify(pool, now_s, "inactive", text=inactive_text(pool.unpriced_model), model=pool.unpriced_model)
-    before, pool.steps_reached = pool.steps_reached, bisect_right(limits.steps_nano_usd, pool.spent_nano_usd)
-    step = pool.steps_reached - 1
-    if pool.steps_reached <= before:
-        pool.for_agents = [notice for notice in pool.for_agents if LEVELS.index(notice.data.level) <= step]
-    elif step == len(LEVELS):
+    step = bisect_right(limits.steps_nano_usd, pool.spent_nano_usd) - 1
+    if step < pool.steps_reached:
+        return
+    pool.steps_reached = step + 1
+    if step == len(LEVELS):
         data = Abort(reason="budget_exceeded", **_grounds(pool))
         pool.unsent.append(AbortIssued(**_envelope(pool, now_s), data=data))
     else:
@@ -61,6 +64,13 @@ def judge(pool: Pool, now_s: float) -> None:
         if step >= FOR_AGENTS_FROM:
             basis = Basis(scope=pool.scope, revision=pool.revision)
             pool.for_agents.append(replace(notice, data=replace(notice.data, budget=basis)))
+
+
+def _rearm(pool: Pool) -> None:
+    """A raised limit arms the levels above the spend again."""
+    assert pool.limits
+    pool.steps_reached = min(pool.steps_reached, bisect_right(pool.limits.steps_nano_usd, pool.spent_nano_usd))
+    pool.for_agents = [notice for notice in pool.for_agents if LEVELS.index(notice.data.level) < pool.steps_reached]
 
 
 def _notify(pool: Pool, now_s: float, level: Level, **more: Any) -> NoticeIssued:

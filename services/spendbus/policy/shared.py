@@ -22,7 +22,7 @@ class Shared:
         # Read after the snapshots: one stored after a budget was made is counted here, and an earlier one as it opens.
         catalogue = await self.log.refresh()
         parts = [(run, part) for run in runs for budget in catalogue.of_run(run) for part in budget.parts(run)]
-        await self.count_parts(parts)
+        await self.count_parts([(run, part) for run, part in parts if not part.stale])
 
     async def count_parts(self, parts: Sequence[tuple[Snapshot, Part]]) -> None:
         edits = [
