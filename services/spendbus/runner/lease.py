@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
+from spendbus.bus.connection import NoResponders
 from spendbus.errors import BusError
 from spendbus.log import logger
 from spendbus.runner import endings
@@ -58,6 +59,8 @@ class Lease:
                 if time.monotonic() - began_s > ADMISSION_S:
                     raise BusError(f"the policy service does not answer ({error}); see `spendbus status`") from error
                 if not warned:
+                    if isinstance(error, NoResponders):
+                        await self._link.check_provisioned()
                     logger().warning("waiting_for_policy", error=str(error))
                 warned = True
             await asyncio.sleep(_RETRY_S)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from spendbus.bus import locate
-from spendbus.bus.connection import Bus
+from spendbus.bus.connection import NOT_PROVISIONED, Bus, NoResponders, Write
 from spendbus.errors import BusError, SettingsError, SpendbusError, UnknownRun
 from spendbus.log import logger
 from spendbus.runner import outbox
@@ -21,6 +21,7 @@ from spendbus_events.envelope import Envelope
 PULSE_S = 5.0
 FLUSH_S = 10.0
 _RETRY_S = 0.25
+_NO_POSITION = 2**62
 _LEASE_ANSWER_S = 2.0
 # Each batch costs the bus a sync, so events that follow one closely wait to share the next, unless a call waits.
 _BETWEEN_BATCHES_S = 0.05
@@ -67,6 +68,14 @@ class Link:
         except (TimeoutError, msgspec.DecodeError):
             pass
         raise BusError("the bus does not answer")
+
+    async def check_provisioned(self) -> None:
+        """A runner may not list streams, so it tries a write that any stream refuses."""
+        assert self._bus
+        try:
+            await self._bus.append([Write(subjects.history(self._run_id, "run"), b"", after=_NO_POSITION)])
+        except NoResponders as error:
+            raise BusError(f"NATS at {self._bus.address} has no spendbus streams; {NOT_PROVISIONED}") from error
 
     async def open(self) -> None:
         self._bus = await self._connect()
