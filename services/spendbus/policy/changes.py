@@ -26,10 +26,9 @@ async def follow_changes(shared: Shared) -> None:
         budgets = (await shared.log.refresh()).budgets
         await bus.send(f"{subjects.NUDGE}.all")
         changes = [codec.decode(delivery.data) for delivery in batch]
-        if unopened := [
-            budgets[name] for name in {each.subject for each in changes} & budgets.keys() if not budgets[name].open
-        ]:
-            await _open(shared, unopened)
+        if any(not budgets[name].open for name in {each.subject for each in changes} & budgets.keys()):
+            # Those of later batches too, or a bulk load would scan the snapshots once for each batch.
+            await _open(shared, [budget for budget in budgets.values() if not budget.open])
         whole = {change.subject for change in changes if not isinstance(change, BudgetOverridden)}
         for name in whole:
             if budget := budgets.get(name):
