@@ -16,11 +16,11 @@ CENT = 10**7
 
 
 class PlainRun:
-    def __init__(self, client):
+    def __init__(self, client, at=None):
         self.id = secrets.token_hex(8)
         self.heard = []
         self._client = client
-        self._time = datetime.now(UTC).isoformat()
+        self.at = at or datetime.now(UTC)
 
     async def listen(self):
         async def hear(message):
@@ -37,11 +37,11 @@ class PlainRun:
 
     async def event(self, seq, kind, data):
         envelope = {"specversion": "1.0", "id": f"{self.id}:{seq}", "source": "plain", "subject": self.id}
-        more = {"type": f"spendbus.run.{kind}.v1", "time": self._time, "seq": seq, "data": data}
+        more = {"type": f"spendbus.run.{kind}.v1", "time": self.at.isoformat(), "seq": seq, "data": data}
         await self.send(json.dumps(envelope | more).encode())
 
-    async def start(self, budget_cents=100):
-        await self.event(1, "started", {"limits": {"budget_nano_usd": budget_cents * CENT}})
+    async def start(self, budget_cents=100, **more):
+        await self.event(1, "started", {"limits": {"budget_nano_usd": budget_cents * CENT}, **more})
 
     async def spend(self, seq, cents):
         await self.event(seq, "usage", {"model_key": "m", "cost_nano_usd": cents * CENT, "cost_source": "provider"})
