@@ -3,8 +3,9 @@
 import tomllib
 from collections.abc import Mapping
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -98,6 +99,21 @@ class Prices(Struct, frozen=True, forbid_unknown_fields=True):
             return Cost(None, "unknown")
         return Cost(self._discounted(listed_nano_usd), "estimated")
 
+    def cost_again_nano_usd(self, model: str, tokens: Tokens, provider: str | None) -> int | None:
+        """The cost of many calls' tokens, or None where this file changes nothing or knows no price.
+
+        The calls' sizes are not kept, so list prices are those of a short context.
+        """
+        own = self.models.get(_plain(model))
+        if not own and not self.discount_percent:
+            return None
+        if own and own.alias:
+            model, provider, own = own.alias, None, self.models.get(_plain(own.alias))
+        if own and not own.alias:
+            return own.cost_nano_usd(tokens)
+        listed = _short_context_rates(_plain(model), provider) or _short_context_rates(_plain(model), None)
+        return self._discounted(listed.cost_nano_usd(tokens)) if listed else None
+
     def _discounted(self, nano_usd: int) -> int:
         return nano_usd - round(nano_usd * self.discount_percent / 100)
 
@@ -116,6 +132,16 @@ def _check_each_model(models: object) -> None:
 
 def _plain(model: str) -> str:
     return model.lower().removesuffix("[1m]")
+
+
+@lru_cache(1024)
+def _short_context_rates(model: str, provider: str | None) -> ModelPrice | None:
+    rates: dict[str, Any] = {}
+    for kind in ModelPrice.__struct_fields__[1:]:
+        if (nano_usd := _list_cost_nano_usd(model, Tokens(**{kind: 1000}), provider, None, None)) is None:
+            return None
+        rates[kind] = nano_usd / (1e9 if kind == "web_searches" else 1e6)
+    return ModelPrice(**rates)
 
 
 def _list_cost_nano_usd(
