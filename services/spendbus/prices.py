@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -114,6 +114,25 @@ class Prices(Struct, frozen=True, forbid_unknown_fields=True):
         listed = _short_context_rates(_plain(model), provider) or _short_context_rates(_plain(model), None)
         return self._discounted(listed.cost_nano_usd(tokens)) if listed else None
 
+    def names(self, model: str) -> bool:
+        """Whether the file gives this model rates or an alias."""
+        return _plain(model) in self.models
+
+    def cost_of_calls_nano_usd(
+        self, model: str, tokens: Tokens, at_s: int, *, context: int = 0, fast: bool = False
+    ) -> int | None:
+        """The cost of the summed tokens of calls made at one time, each with a context of about `context`."""
+        model = _plain(model)
+        own = self.models.get(model)
+        if own and own.alias:
+            own = self.models.get(model := _plain(own.alias))
+        if own and not own.alias:
+            return own.cost_nano_usd(tokens)
+        for start, rates in _tiers(model, at_s, fast):
+            if context > start or not start:
+                return self._discounted(rates.cost_nano_usd(tokens))
+        return None
+
     def _discounted(self, nano_usd: int) -> int:
         return nano_usd - round(nano_usd * self.discount_percent / 100)
 
@@ -144,9 +163,50 @@ def _short_context_rates(model: str, provider: str | None) -> ModelPrice | None:
     return ModelPrice(**rates)
 
 
+_Tiers = list[tuple[int, ModelPrice]]
+_known_tiers: dict[tuple[str, object], _Tiers] = {}
+
+
+@lru_cache(1024)
+def _listing(model: str) -> Any:
+    priced = _list_price(model, Tokens(), None, None, None)
+    return priced and priced.model
+
+
+@lru_cache(4096)
+def _tiers(model: str, at_s: int, fast: bool) -> _Tiers:
+    """The list's rates above each size of context, largest first. Asking it costs far more than multiplying."""
+    if not (listing := _listing(model)):
+        return []
+    at, terms = datetime.fromtimestamp(at_s, UTC), {"speed": "fast"} if fast else None
+    card = listing.get_prices(at, terms)
+    key = (model, repr(card) if fast else id(card))  # Only a variant's card is made anew each time.
+    if key not in _known_tiers:
+        starts = {tier.start for rate in vars(card).values() for tier in getattr(rate, "tiers", ())}
+        _known_tiers[key] = [(start, _rates_above(start, model, at, terms)) for start in sorted({0, *starts})[::-1]]
+    return _known_tiers[key]
+
+
+def _rates_above(start: int, model: str, at: datetime, terms: Mapping[str, str] | None) -> ModelPrice:
+    base = Tokens(input=start + 1)
+    base_nano_usd = _list_cost_nano_usd(model, base, None, at, terms) or 0
+    rates: dict[str, Any] = {}
+    for kind in ModelPrice.__struct_fields__[1:]:
+        nano_usd = _list_cost_nano_usd(model, base + Tokens(**{kind: 1000}), None, at, terms) or 0
+        rates[kind] = (nano_usd - base_nano_usd) / (1e9 if kind == "web_searches" else 1e6)
+    return ModelPrice(**rates)
+
+
 def _list_cost_nano_usd(
     model: str, tokens: Tokens, provider: str | None, at: datetime | None, terms: Mapping[str, str] | None
 ) -> int | None:
+    price = _list_price(model, tokens, provider, at, terms)
+    return None if price is None else to_nano_usd(float(price.total_price))
+
+
+def _list_price(
+    model: str, tokens: Tokens, provider: str | None, at: datetime | None, terms: Mapping[str, str] | None
+) -> Any:
     import genai_prices  # A tenth of a second, which a run that its runtime prices never pays.
 
     if provider is None and "anthropic." in model:
@@ -163,9 +223,8 @@ def _list_cost_nano_usd(
         web_searches=tokens.web_searches,
     )
     try:
-        price = genai_prices.calc_price(
+        return genai_prices.calc_price(
             usage, model, provider_id=provider, genai_request_timestamp=at, price_context=terms
         )
     except LookupError:
         return None
-    return to_nano_usd(float(price.total_price))
