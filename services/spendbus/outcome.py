@@ -69,7 +69,7 @@ def outcome_of(snapshot: Snapshot, saved_state: str | None) -> Outcome:
         reason=reason,
         budget_exceeded=reason == "budget_exceeded",
         cost_usd=to_usd(snapshot.total_nano_usd),
-        budget_usd=to_usd(start.limits.budget_nano_usd) if start else None,
+        budget_usd=to_usd(start.limits.budget_nano_usd) if start and start.origin != "imported" else None,
         incomplete=snapshot.incomplete,
         notices=_levels(snapshot),
         unpriced_models=snapshot.unpriced_models,

@@ -46,6 +46,13 @@ def say(line: str) -> None:
     print(inert(line), file=sys.stderr)
 
 
+def say_unreadable(count: int, places: Sequence[str]) -> None:
+    if count:
+        say(f"{count:,} unreadable lines were left out; --json lists where. The first:")
+        for place in places[:5]:
+            say(f"  {place}")
+
+
 def print_json(data: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(data)) + b"\n")
 

@@ -16,7 +16,7 @@ from spendbus.audit.report import DIMENSIONS, LABEL, Report, Tally
 from spendbus.audit.spend import Selection, Spend, bucket_of, spend_of
 from spendbus.audit.suggest import Suggestion
 from spendbus.audit.suggest import suggest as suggestion_for
-from spendbus.cli.output import print_json, print_table, say, usd
+from spendbus.cli.output import print_json, print_table, say, say_unreadable, usd
 from spendbus.cli.selection import Filters
 from spendbus.errors import SettingsError
 from spendbus.prices import Prices
@@ -24,7 +24,6 @@ from spendbus.settings import price_settings
 from spendbus_events.snapshots import Snapshot
 
 _RECENT_S = 30 * 24 * 3600
-_LOCATED = 5
 _TOKEN_KINDS = ("input", "output", "cache_write", "cache_read")
 
 
@@ -65,10 +64,8 @@ async def report(
         _print_csv(result, dimensions)
     else:
         _print_table(result, dimensions)
-    if result.unreadable_lines and not json:
-        say(f"{result.unreadable_lines:,} unreadable lines were left out; --json lists where. The first:")
-        for place in result.unreadable[:_LOCATED]:
-            say(f"  {place}")
+    if not json:
+        say_unreadable(result.unreadable_lines, result.unreadable)
 
 
 async def suggest(*, per: str | None = None, filters: Filters = Filters(), json: bool = False) -> None:  # noqa: B008
