@@ -173,7 +173,7 @@ def _listing(model: str) -> Any:
     return priced and priced.model
 
 
-@lru_cache(4096)
+@lru_cache(16384)
 def _tiers(model: str, at_s: int, fast: bool) -> _Tiers:
     """The list's rates above each size of context, largest first. Asking it costs far more than multiplying."""
     if not (listing := _listing(model)):

@@ -1,6 +1,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -153,8 +154,6 @@ def test_the_users_prices_apply(tmp_path, lines):
 @pytest.mark.parametrize("model", [MODEL, "claude-opus-4-6", "claude-sonnet-4-5", "gpt-5", "gemini-2.5-pro"])
 @pytest.mark.parametrize("size", [5000, 300_000])
 def test_summed_tokens_cost_what_the_list_says(model, size):
-    from datetime import UTC, datetime
-
     tokens = Tokens(input=size, output=70, cache_read=300, cache_write_5m=20)
     for at in (datetime(2026, 2, 20, tzinfo=UTC), datetime(2026, 12, 1, tzinfo=UTC)):
         summed = Prices().cost_of_calls_nano_usd(model, tokens, int(at.timestamp()), context=tokens.context)

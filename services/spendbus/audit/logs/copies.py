@@ -1,4 +1,4 @@
-"""Each call once, in the session that made it. Forks, `progress` lines and second logs of a session all repeat calls."""
+"""Each call once, in the session that made it. Forks, `progress` lines and second logs all repeat calls."""
 
 from collections import defaultdict
 

@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Iterator
 from datetime import datetime
-from io import BytesIO
-from typing import Annotated, BinaryIO
+from io import BufferedIOBase, BytesIO
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -77,12 +77,11 @@ class Line(Struct, gc=False):
     has_guess: bool | None = field(default=None, name="hasUnknownModelCost")
 
     def __post_init__(self) -> None:
-        if self.type in _WITH_USAGE:
-            if self.type != "assistant":
-                if self.totals is None or (self.total_cost_usd and not self.totals):
-                    raise ValueError(f"a {self.type} line has no modelUsage")
-            elif not (isinstance(message := self.message, Message) and message.usage and message.model and message.id):
+        if self.type == "assistant":
+            if not (type(message := self.message) is Message and message.usage and message.model and message.id):
                 raise ValueError("an assistant line lacks its message's id, model or usage")
+        elif self.type in _WITH_USAGE and (self.totals is None or (self.total_cost_usd and not self.totals)):
+            raise ValueError(f"a {self.type} line has no modelUsage")
 
 
 class _Kind(Struct):
@@ -98,19 +97,31 @@ def read_lines(path: str, faults: Logs) -> Iterator[list[Line]]:
     """In batches. Lines are counted only once one is unreadable, since counting costs a pass over the bytes."""
     with _opened(path) as file:
         counted_bytes, number = file.tell(), 1
-        while chunk := file.read(_CHUNK_BYTES) + file.readline():
+        for start, chunk in _chunks(file):
             try:
                 yield _lines.decode_lines(chunk)
             except _FAULTS:
-                end = file.tell()
                 file.seek(counted_bytes)
-                while (left := end - len(chunk) - file.tell()) and (part := file.read(min(left, _CHUNK_BYTES))):
+                while (left := start - file.tell()) and (part := file.read(min(left, _CHUNK_BYTES))):
                     number += part.count(b"\n")
-                yield list(_one_by_one(chunk, path, number, faults))
-                counted_bytes, number = file.seek(end), number + chunk.count(b"\n")
+                counted_bytes = start
+                yield list(_one_by_one(bytes(chunk), path, number, faults))
 
 
-def _opened(path: str) -> BinaryIO:
+def _chunks(file: BufferedIOBase) -> Iterator[tuple[int, memoryview]]:
+    """Whole lines and where they start, in one buffer that is used again: fresh memory costs more than reading."""
+    buffer, start = bytearray(_CHUNK_BYTES), file.tell()
+    while size := file.readinto(buffer):
+        if end := size if size < len(buffer) else buffer.rfind(b"\n") + 1:
+            yield start, memoryview(buffer)[:end]
+            if size < len(buffer):
+                return
+        else:
+            buffer = bytearray(2 * size)
+        start = file.seek(start + end)
+
+
+def _opened(path: str) -> BufferedIOBase:
     file = open(path, "rb")  # noqa: SIM115
     start = file.read(3)
     if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # What `>` writes in Windows PowerShell.

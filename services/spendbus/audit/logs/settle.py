@@ -9,10 +9,12 @@ from spendbus.audit.logs.sessions import Session, merged
 from spendbus.audit.logs.totals import Counts, Rise, Totals, added, family
 from spendbus.audit.spend import Spend, bucket_of
 from spendbus.prices import ModelPrice, Prices
+from spendbus_events.usage import Tokens
 
 _ROUNDING_NANO_USD = 1000
 _USUAL_PROPORTIONS = ModelPrice(input=3, output=15)
 _LIST = Prices()
+_NO_TOKENS = Tokens()
 
 
 def settle(name: str, owned: Owned, totals: Totals, prices: Prices) -> Session:
@@ -22,7 +24,7 @@ def settle(name: str, owned: Owned, totals: Totals, prices: Prices) -> Session:
         rises[family(rise.model)].append(rise)
     until_s = max((total.covers_until_s for total in recorded if total.models), default=-1.0)
     covered: dict[str, list[Call]] = defaultdict(list)
-    rest = []
+    rest: list[Call] = []
     for call in owned.calls:
         is_covered = rises and (not call.cut_off if call.streamed else call.at_s <= until_s)
         (covered[family(call.model)] if is_covered else rest).append(call)
@@ -36,7 +38,7 @@ def settle(name: str, owned: Owned, totals: Totals, prices: Prices) -> Session:
             covered[other] = covered.pop(model)
         else:
             rest += covered.pop(model)
-    spends = [_estimated(name, call, prices) for call in summed(rest) if any(_counts(call))]
+    spends = [spend for call in summed(rest) if (spend := _estimated(name, call, prices)).tokens != _NO_TOKENS]
     for model, each in rises.items():
         spends += _reconciled(name, summed(covered[model]), sorted(each, key=lambda rise: rise.total.at_s), prices)
     started_s = min(piece.started_at_s for piece in owned.pieces)
@@ -56,7 +58,8 @@ def _provider(model: str) -> str | None:
 
 
 def _estimated(name: str, call: Call, prices: Prices) -> Spend:
-    tokens, at_s = _counts(call).tokens, bucket_of(call.at_s)
+    five_minutes, at_s = call.cache_write - call.one_hour, bucket_of(call.at_s)
+    tokens = Tokens(call.input, call.output, 0, call.cache_read, five_minutes, call.one_hour, call.searches)
     nano_usd = prices.cost_of_calls_nano_usd(call.model, tokens, at_s, context=call.size, fast=call.fast)
     known = nano_usd is not None
     provider = _provider(call.model)

@@ -12,7 +12,7 @@ import msgspec
 
 from spendbus.audit.logs.scan import Scan, scan
 
-_BATCH_BYTES = 8 * 2**20
+_BATCH_BYTES = 16 * 2**20
 _MOST_WORKERS = 8
 _QUIET_S = 0.5
 
