@@ -1,21 +1,29 @@
 """What replay checks of one run. Pure."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from spendbus.policy.ladder import decide
 from spendbus_events.decisions import Decision, NoticeIssued
-from spendbus_events.money import to_usd
+from spendbus_events.money import NANO_PER_USD
 from spendbus_events.snapshots import Snapshot
 
 
-class Problem(Struct, frozen=True):
+class Problem(Struct, frozen=True, omit_defaults=True):
     kind: str
     run_id: str | None
     seq: int | None
     detail: str
+    budget: str | None = None
+    """With no run, `seq` is the number of this budget's decision or change."""
+    window_start_s: int | None = None
+
+
+def exactly(nano_usd: int) -> str:
+    whole, part = divmod(abs(nano_usd), NANO_PER_USD)
+    return f"{'-' * (nano_usd < 0)}${whole}.{part:09}"
 
 
 def in_events(run: Snapshot) -> Iterator[Problem]:
@@ -28,14 +36,17 @@ def in_events(run: Snapshot) -> Iterator[Problem]:
         yield _differs(run, "its runner counted", run.end.cost_nano_usd or 0)
 
 
-def in_decisions(run: Snapshot, recorded: Iterable[Decision]) -> Iterator[Problem]:
+def in_decisions(run: Snapshot, recorded: Iterable[Decision], issued_since: Collection[str] = ()) -> Iterator[Problem]:
     due = {decision.id: decision for decision in decide(run)}
     for decision in recorded:
         expected = due.pop(decision.id, None)
         if expected is None or _grounds(expected) != _grounds(decision):
             yield unfounded(decision)
     for decision in due.values():
-        yield Problem("missing_decision", run.run_id, decision.data.seq, f"the {_name(decision)} was never issued")
+        if decision.id not in issued_since:
+            yield Problem(
+                "missing_decision", run.run_id, decision.data.seq, f"the {name_of(decision)} was never issued"
+            )
 
 
 def in_snapshot(run: Snapshot, stored: Snapshot | None) -> Iterator[Problem]:
@@ -48,18 +59,32 @@ def in_snapshot(run: Snapshot, stored: Snapshot | None) -> Iterator[Problem]:
             yield Problem("differing_snapshot", run.run_id, run.last_seq, "the snapshot is not the events' fold")
 
 
+def in_cache(run_id: str, run: Snapshot | None, stored: Snapshot | None) -> Problem | None:
+    """How a snapshot on the bus, or one that cannot be read, differs from a run that has not moved on."""
+    if stored is None:
+        return Problem("differing_snapshot", run_id, run.last_seq if run else None, "the snapshot cannot be read")
+    if run is None or stored.last_seq > run.last_seq:
+        return Problem("differing_snapshot", run_id, stored.last_seq, "the snapshot holds events that are not stored")
+    if stored.position > run.position:
+        return Problem("differing_snapshot", run_id, run.last_seq, "the snapshot's position is past its last event")
+    return next(in_snapshot(run, stored), None)
+
+
 def unfounded(decision: Decision) -> Problem:
     return Problem(
-        "unfounded_decision", decision.subject, decision.data.seq, f"the events do not call for this {_name(decision)}"
+        "unfounded_decision",
+        decision.subject,
+        decision.data.seq,
+        f"the events do not call for this {name_of(decision)}",
     )
 
 
 def _differs(run: Snapshot, who: str, nano_usd: int) -> Problem:
-    detail = f"the events give ${to_usd(run.total_nano_usd):.9f}, but {who} ${to_usd(nano_usd):.9f}"
+    detail = f"the events give {exactly(run.total_nano_usd)}, but {who} {exactly(nano_usd)}"
     return Problem("differing_total", run.run_id, run.last_seq, detail)
 
 
-def _name(decision: Decision) -> str:
+def name_of(decision: Decision) -> str:
     if isinstance(decision, NoticeIssued):
         return f"{decision.data.level} notice"
     return f"abort ({decision.data.reason})"

@@ -94,24 +94,26 @@ def _begin(snapshot: Snapshot, event: Numbered) -> None:
 
 def _count(snapshot: Snapshot, event: UsageReported) -> None:
     usage = event.data
-    key = usage.key
+    # Usage's `key` and `known_cost_nano_usd` are spelled out: calling them takes a tenth of a replay.
+    key = usage.model_key or usage.key
     bucket_start_s = int(event.time.timestamp()) // BUCKET_S * BUCKET_S
     entry = snapshot.entries.get(key)
-    if usage.cost_source == "unknown" and snapshot.unpriced is None:
+    unpriced = usage.cost_source == "unknown"
+    if unpriced and snapshot.unpriced is None:
         snapshot.unpriced = Moment(event.seq, event.time, snapshot.total_nano_usd, usage.model)
     if entry is None:
         if len(snapshot.entries) >= MAX_KEYS:
             return _conflict(snapshot, event.seq, f"not counted: a run has at most {MAX_KEYS} usage keys")
         snapshot.entries[key] = Entry(usage, bucket_start_s)
     elif usage.model_key or usage.final or not entry.usage.final:
-        before_nano_usd = entry.usage.known_cost_nano_usd or 0
+        before_nano_usd = 0 if entry.usage.cost_source == "unknown" else entry.usage.cost_nano_usd or 0
         snapshot.total_nano_usd -= before_nano_usd
         if bucket_start_s != entry.bucket_start_s and _bucket_count(snapshot) < MAX_BUCKETS:
             entry.earlier.append(Bucket(entry.bucket_start_s, before_nano_usd, astuple(entry.usage.tokens)))
         entry.usage, entry.bucket_start_s = usage, bucket_start_s
     else:
         return None
-    snapshot.total_nano_usd += usage.known_cost_nano_usd or 0
+    snapshot.total_nano_usd += 0 if unpriced else usage.cost_nano_usd or 0
     if snapshot.next_step_nano_usd is not None and snapshot.total_nano_usd >= snapshot.next_step_nano_usd:
         _climb(snapshot, event)
     return None

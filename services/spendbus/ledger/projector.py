@@ -75,11 +75,17 @@ class _Partition:
         known = {run_id: self.cache.pop(run_id) for run_id in runs if run_id in self.cache}
         unread = [run_id for run_id in unread if run_id not in known]
         stored = await self.bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id) for run_id in unread])
+        changed, corrupt = [], set()
         for run_id, found in zip(unread, stored, strict=True):
-            if found:
-                known[run_id] = _Revision(found.position, store.snapshot_in(found.data))
-        changed = []
+            if found and (snapshot := store.readable(run_id, found.data)):
+                known[run_id] = _Revision(found.position, snapshot)
+            elif found:
+                logger().warning("snapshot_unreadable", run_id=run_id)
+                changed.append(_Revision(found.position, await store.refolded(self.bus, run_id)))
+                corrupt.add(run_id)
         for run_id, arrivals in runs.items():
+            if run_id in corrupt:
+                continue
             number, snapshot = known.get(run_id) or (0, blank(arrivals[0][1]))
             if news := [each for each in arrivals if each[0] > snapshot.position or not isinstance(each[1], Numbered)]:
                 if not _extend(snapshot, news):

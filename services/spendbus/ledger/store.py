@@ -1,6 +1,6 @@
 """Reading runs back from the bus: their snapshots, events and saved state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -20,9 +20,37 @@ def snapshot_in(data: bytes) -> Snapshot:
     return _decode_snapshot(data).data
 
 
+def readable(run_id: str, data: bytes) -> Snapshot | None:
+    try:
+        snapshot = snapshot_in(data)
+    except (ValueError, RecursionError):
+        return None
+    return snapshot if snapshot.run_id == run_id else None
+
+
+async def snapshots_in(bus: Bus, messages: Iterable[tuple[str, bytes]]) -> list[Snapshot]:
+    """From subjects and their bytes. A snapshot is a cache, so the events stand in for one that cannot be read."""
+    found = []
+    for subject, data in messages:
+        run_id = subject.rpartition(".")[2]
+        if snapshot := readable(run_id, data) or await _stand_in(bus, run_id):
+            found.append(snapshot)
+    return found
+
+
+async def _stand_in(bus: Bus, run_id: str) -> Snapshot | None:
+    try:
+        return await refolded(bus, run_id)
+    except UnknownRun:
+        return None
+
+
 async def snapshots(bus: Bus, run_ids: Sequence[str]) -> list[Snapshot | None]:
     stored = await bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id) for run_id in run_ids])
-    return [snapshot_in(each.data) if each else None for each in stored]
+    return [
+        readable(run_id, each.data) or await _stand_in(bus, run_id) if each else None
+        for run_id, each in zip(run_ids, stored, strict=True)
+    ]
 
 
 async def newest_snapshots(bus: Bus, count: int) -> list[Snapshot]:
@@ -36,7 +64,7 @@ async def newest_snapshots(bus: Bus, count: int) -> list[Snapshot]:
                 newest.pop(delivery.subject, None)
                 newest[delivery.subject] = delivery.data
         if len(newest) >= count or span >= end:
-            return [snapshot_in(data) for data in list(newest.values())[: -count - 1 : -1]]
+            return await snapshots_in(bus, list(newest.items())[: -count - 1 : -1])
         span *= 4
 
 

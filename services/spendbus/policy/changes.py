@@ -49,7 +49,7 @@ async def _open(shared: Shared, budgets: list[Budget]) -> None:
     openings: Counter[Terms] = Counter()
     summed: set[tuple[str, Terms]] = set()
     async for batch in pull.read(bus, streams.SNAPSHOTS, f"{subjects.SNAPSHOTS}.*.*", since=since):
-        runs = [store.snapshot_in(delivery.data) for delivery in batch]
+        runs = await store.snapshots_in(bus, [(delivery.subject, delivery.data) for delivery in batch])
         parts = [
             (run, part)
             for run in runs

@@ -50,7 +50,7 @@ async def _decide(bus: Bus, shared: Shared, stream: str, consumer: str) -> None:
     written: LRUCache[Any, bool] = LRUCache(_REMEMBERED)
     async for batch in pull.consume(bus, stream, consumer):
         writes: dict[Any, Write] = {}
-        snapshots = [store.snapshot_in(data) for data in {each.subject: each.data for each in batch}.values()]
+        snapshots = await store.snapshots_in(bus, {each.subject: each.data for each in batch}.items())
         for snapshot in snapshots:
             for decision in decide(snapshot):
                 if not written.get(decision.id):
