@@ -23,4 +23,4 @@ async def selected_runs(bus: Bus, selection: Selection) -> AsyncIterator[list[Sn
         # A live run's snapshot comes again each time that it is rewritten.
         fresh = {each.subject: each.data for each in batch if each.subject not in seen}
         seen.update(fresh)
-        yield list(filter(selection.touches, map(store.snapshot_in, fresh.values())))
+        yield list(filter(selection.touches, await store.snapshots_in(bus, fresh.items())))
