@@ -1,6 +1,7 @@
 """`spendbus report` and `suggest`."""
 
 import csv
+import gc
 import sys
 import time
 from collections import defaultdict
@@ -49,7 +50,9 @@ async def report(
     if paths:
         from spendbus.audit.logs import read_logs
 
+        gc.disable()  # The process is about to end, and walking the price list for cycles only delays that.
         logs = read_logs(paths, price_settings(prices))
+        gc.freeze()
         tally.add(spend for session in logs.sessions for spend in session.spends if selection.has(spend))
         result = tally.report(logs.unreadable_lines, logs.unreadable)
     else:
