@@ -24,6 +24,7 @@ RECEIPTS = "spendbus.v1.receipts"
 NUDGE = "spendbus.v1.nudge"
 LIVE = "spendbus.v1.live"
 ASK = "spendbus.v1.ask"
+QUERY = "spendbus.v1.query"
 HEALTH = "spendbus.v1.health"
 
 _RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,80}")

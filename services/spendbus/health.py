@@ -31,18 +31,22 @@ def not_running() -> Status:
 
 
 async def status(bus: Bus, mode: str) -> Status:
+    web_url = await _answer(bus, "web")
     return Status(
         mode=mode,
+        dashboard_url=web_url,
+        metrics_url=web_url and f"{web_url}/metrics",
         nats_url=str(bus.address),
-        services={name: Service(await _answers(bus, name), await streams.lag(bus, name)) for name in streams.SERVICES},
+        services={
+            name: Service(bool(await _answer(bus, name)), await streams.lag(bus, name)) for name in streams.SERVICES
+        },
         events=(await streams.state(bus, streams.EVENTS))["messages"],
         set_aside=(await streams.state(bus, streams.SET_ASIDE))["messages"],
     )
 
 
-async def _answers(bus: Bus, service: str) -> bool:
+async def _answer(bus: Bus, service: str) -> str | None:
     try:
-        await bus.ask(f"{subjects.HEALTH}.{service}", timeout_s=_PING_S)
+        return (await bus.ask(f"{subjects.HEALTH}.{service}", timeout_s=_PING_S)).decode()
     except BusError:
-        return False
-    return True
+        return None

@@ -30,10 +30,12 @@ async def host(folder: Folder) -> None:
     address = Address(f"nats://127.0.0.1:{port}", accounts.creds_path(folder.path, "service"))
     config = accounts.server_config(accounts.public_keys(folder.path), folder.path, f"127.0.0.1:{port}")
     async with server.running(server.find_binary(), config, folder.path / "nats.conf") as process:
-        async with await _first_connection(address, process, folder) as bus:
+        async with await _first_connection(
+            Address(address.url, accounts.creds_path(folder.path, "operator")), process, folder
+        ) as bus:
             await streams.provision(bus)
         ready = asyncio.Event()
-        services = asyncio.create_task(serve.serve(streams.SERVICES, lambda: Bus.connect(address), stopping, ready))
+        services = asyncio.create_task(serve.serve(serve.CORE, lambda: Bus.connect(address), stopping, ready))
         await ready.wait()
         folder.endpoint.write_bytes(msgspec.json.encode(Endpoint(address.url, os.getpid(), VERSION)))
         _report("ready")

@@ -4,7 +4,8 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from spendbus.bus import streams
 from spendbus.bus.connection import Bus
@@ -15,8 +16,15 @@ from spendbus.policy import service as policy
 from spendbus.tasks import Loop, until_first_ends
 from spendbus_events import subjects
 
-# Each subscribes to what it answers, and gives back its endless loops.
-_STARTS: dict[str, Callable[[Bus], Awaitable[list[Loop]]]] = {"ledger": projector.start, "policy": policy.start}
+
+class Service(NamedTuple):
+    name: str
+    start: Callable[[Bus], Awaitable[list[Loop]]]
+    """It subscribes to what the service answers, and gives back its endless loops."""
+    url: str = ""
+
+
+CORE = (Service("ledger", projector.start), Service("policy", policy.start))
 _RETRY_S = 0.25
 
 
@@ -28,15 +36,15 @@ def on_termination() -> asyncio.Event:
 
 
 async def serve(
-    names: Sequence[str], connect: Callable[[], Awaitable[Bus]], stopping: asyncio.Event, ready: asyncio.Event
+    services: Sequence[Service], connect: Callable[[], Awaitable[Bus]], stopping: asyncio.Event, ready: asyncio.Event
 ) -> None:
     """Until `stopping` is set. A bus that fails before the services first ran is an error; later it is waited for."""
     last_trouble = ""
     while not stopping.is_set():
         try:
             async with await connect() as bus:
-                loops = await _start(names, bus)
-                logger().info("serving", services=list(names), nats_url=str(bus.address))
+                loops = await _start(services, bus)
+                logger().info("serving", services=[each.name for each in services], nats_url=str(bus.address))
                 ready.set()
                 last_trouble = ""
                 await until_first_ends(*loops, stopping.wait(), bus.closed.wait())
@@ -49,14 +57,13 @@ async def serve(
             await asyncio.wait_for(stopping.wait(), _RETRY_S)
 
 
-async def _start(names: Sequence[str], bus: Bus) -> list[Loop]:
-    async def say_alive(ping: Any) -> None:
-        await bus.send(ping.reply, b"ok")
+async def _start(services: Sequence[Service], bus: Bus) -> list[Loop]:
+    async def say_alive(url: str, ping: Any) -> None:
+        await bus.send(ping.reply, url.encode() or b"ok")
 
-    for name in names:
-        await streams.lag(bus, name)  # Fails unless the bus is provisioned.
+    await streams.state(bus, streams.SNAPSHOTS)  # Fails unless the bus is provisioned.
     loops: list[Loop] = []
-    for name in names:
-        await bus.subscribe(f"{subjects.HEALTH}.{name}", say_alive, queue=name)
-        loops += await _STARTS[name](bus)
+    for name, start, url in services:
+        loops += await start(bus)
+        await bus.subscribe(f"{subjects.HEALTH}.{name}", partial(say_alive, url), queue=name)
     return loops

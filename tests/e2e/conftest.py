@@ -1,15 +1,13 @@
-import os
-import shutil
 
 import pytest
 
+from tests.support.tools import tool
 from tests.support.world import World
 
 
 def _world(runtime, tmp_path):
-    if runtime == "opencode" and not shutil.which("opencode"):
-        reason = "OpenCode is not on PATH; install it with `npm install -g @opencode/cli`"
-        pytest.fail(reason) if os.environ.get("REQUIRE_TOOLS") else pytest.skip(reason)
+    if runtime == "opencode":
+        tool("opencode", "install it with `npm install -g @opencode/cli`")
     with World(tmp_path, runtime) as world:
         yield world
         assert not world.processes()

@@ -1,7 +1,7 @@
 """Who may do what on the bus, as nats-server configuration.
 
-Runners have an account of their own. Inside one account, permissions on subjects are not enough: a client that picks
-its reply subject can make the server publish there.
+Runners and dashboards have accounts of their own. Inside one account, permissions on subjects are not enough:
+a client that picks its reply subject can make the server publish there.
 """
 
 import os
@@ -13,10 +13,36 @@ import nkeys
 from spendbus.bus import streams
 from spendbus_events import subjects
 
-Role = Literal["runner", "service", "operator"]
+Role = Literal["runner", "service", "operator", "dashboard"]
 
 _RUNNERS_SEND = [f"{subjects.EVENTS}.*.run.*", f"{subjects.STATE}.*", f"{subjects.ASK}.>"]
 _RUNNERS_HEAR = [f"{subjects.LIVE}.notice.run.>", f"{subjects.LIVE}.command.run.>", f"{subjects.NUDGE}.>"]
+_DASHBOARDS_SEND = [f"{subjects.QUERY}.>"]
+_DASHBOARDS_HEAR = [f"{subjects.LIVE}.>"]
+_READ = [
+    *(f"$JS.API.STREAM.{verb}.*" for verb in ("INFO", "MSG.GET")),
+    *(f"$JS.API.CONSUMER.{verb}.>" for verb in ("CREATE", "INFO", "DELETE", "MSG.NEXT")),
+]
+_DERIVED = [f"{root}.>" for root in (subjects.SNAPSHOTS, subjects.POOLS, subjects.RECEIPTS)]
+_CONTROL = [f"{subjects.EVENTS}.*.control.*", subjects.BUDGETS]
+_SERVICES_SEND = [
+    *_READ,
+    *_DERIVED,
+    *_CONTROL,
+    *(f"{root}.>" for root in (subjects.DECISIONS, subjects.RUNNING, subjects.SET_ASIDE, subjects.NUDGE)),
+    *("$JS.ACK.>", "_INBOX.>", "_R_.>"),
+]
+_SERVICES_HEAR = [f"{root}.>" for root in (subjects.ASK, subjects.QUERY, subjects.HEALTH, subjects.LIVE)]
+# An operator can also run agents, import and rebuild. Nobody can delete or purge a stream.
+_OPERATORS_SEND = [
+    *_READ,
+    *_DERIVED,
+    *_CONTROL,
+    *_RUNNERS_SEND,
+    *_DASHBOARDS_SEND,
+    *(f"$JS.API.STREAM.{verb}.*" for verb in ("CREATE", "UPDATE")),
+    f"{subjects.HEALTH}.*",
+]
 
 
 def creds_path(folder: Path, role: Role) -> Path:
@@ -42,21 +68,24 @@ def accounts(keys: dict[Role, str]) -> dict[str, Any]:
         permissions = {"publish": {"allow": publish}, "subscribe": {"allow": ["_INBOX.>", *subscribe]}}
         return {"nkey": keys[role], "permissions": permissions}
 
-    everything = ["spendbus.v1.>"]
+    def apart(role: Role, send: list[str], hear: list[str]) -> dict[str, Any]:
+        imports = [{"service": {"account": "SPENDBUS", "subject": each}} for each in send]
+        imports += [{"stream": {"account": "SPENDBUS", "subject": each}} for each in hear]
+        return {"users": [user(role, send, hear)], "imports": imports}
+
+    exports = [{"service": each} for each in _RUNNERS_SEND + _DASHBOARDS_SEND]
+    exports += [{"stream": each} for each in (f"{subjects.LIVE}.>", f"{subjects.NUDGE}.>")]
     return {
         "SPENDBUS": {
             "jetstream": "enabled",
             "users": [
-                user("service", [*everything, "$JS.>", "_INBOX.>", "_R_.>"], everything),
-                user("operator", [*everything, "$JS.>"], everything),
+                user("service", _SERVICES_SEND, _SERVICES_HEAR),
+                user("operator", _OPERATORS_SEND, [f"{subjects.LIVE}.>", f"{subjects.NUDGE}.>"]),
             ],
-            "exports": [{"service": each} for each in _RUNNERS_SEND] + [{"stream": each} for each in _RUNNERS_HEAR],
+            "exports": exports,
         },
-        "RUNNERS": {
-            "users": [user("runner", _RUNNERS_SEND, _RUNNERS_HEAR)],
-            "imports": [{"service": {"account": "SPENDBUS", "subject": each}} for each in _RUNNERS_SEND]
-            + [{"stream": {"account": "SPENDBUS", "subject": each}} for each in _RUNNERS_HEAR],
-        },
+        "RUNNERS": apart("runner", _RUNNERS_SEND, _RUNNERS_HEAR),
+        "DASHBOARDS": apart("dashboard", _DASHBOARDS_SEND, _DASHBOARDS_HEAR),
     }
 
 

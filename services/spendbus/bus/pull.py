@@ -70,8 +70,8 @@ class _Puller:
         return taken
 
 
-async def consume(bus: Bus, stream: str, consumer: str) -> AsyncGenerator[list[Delivery]]:
-    """A durable consumer's messages, for ever. A batch is whatever has arrived, so none waits for another."""
+async def consume(bus: Bus, stream: str, consumer: str, *, lasting: bool = True) -> AsyncGenerator[list[Delivery]]:
+    """A consumer's messages, for ever. A batch is whatever has arrived, so none waits for another."""
     puller = _Puller(bus, stream, consumer)
     await bus.subscribe(puller.inbox, puller.hear)
     expires_at_s = 0.0
@@ -79,6 +79,8 @@ async def consume(bus: Bus, stream: str, consumer: str) -> AsyncGenerator[list[D
         if puller.deliveries:
             yield puller.take()
         elif puller.owed <= 0 or time.monotonic() >= expires_at_s:
+            if not lasting and (puller.owed > 0 or puller.status not in ("", "408")):
+                raise BusError(f"NATS at {bus.address} broke off sending {stream}")  # The consumer may be gone.
             if puller.status not in ("", "408"):  # A leader change or a missing consumer: do not spin.
                 await asyncio.sleep(0.2)
             expires_at_s = time.monotonic() + _POLL_S + 0.5
@@ -100,16 +102,7 @@ async def read(
     bus: Bus, stream: str, subject: str, *, from_position: int = 1, since: datetime | None = None
 ) -> AsyncGenerator[list[Delivery]]:
     """What a stream holds on a subject, in order, until the reader has caught up."""
-    config: dict[str, Any] = {
-        "filter_subject": subject,
-        "deliver_policy": "by_start_time" if since else "by_start_sequence",
-        **({"opt_start_time": since} if since else {"opt_start_seq": max(1, from_position)}),
-        "ack_policy": "none",
-        "mem_storage": True,
-        "num_replicas": 1,
-        "inactive_threshold": 300 * 10**9,
-    }
-    name = (await bus.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}))["name"]
+    name = await _reader(bus, stream, subject, from_position, since, idle_s=300)
     puller = _Puller(bus, stream, name)
     subscription = await bus.subscribe(puller.inbox, puller.hear)
     try:
@@ -130,3 +123,29 @@ async def read(
         if not bus.closed.is_set():
             await subscription.unsubscribe()
             await bus.send(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", reply=puller.inbox)
+
+
+async def follow(bus: Bus, stream: str, subject: str, *, from_position: int) -> AsyncGenerator[list[Delivery]]:
+    """What a stream holds on a subject from a position on, in order and for ever. If a message is missed, it raises."""
+    name = await _reader(bus, stream, subject, from_position, None, idle_s=30)
+    count = 0
+    async for batch in consume(bus, stream, name, lasting=False):
+        count += len(batch)
+        tokens = batch[-1].reply.split(".")
+        if int(tokens[6 if len(tokens) == 9 else 8]) != count:
+            raise BusError(f"NATS at {bus.address} dropped messages of {stream}")
+        yield batch
+
+
+async def _reader(bus: Bus, stream: str, subject: str, from_position: int, since: datetime | None, idle_s: int) -> str:
+    config: dict[str, Any] = {
+        "filter_subject": subject,
+        "deliver_policy": "by_start_time" if since else "by_start_sequence",
+        **({"opt_start_time": since} if since else {"opt_start_seq": max(1, from_position)}),
+        "ack_policy": "none",
+        "mem_storage": True,
+        "num_replicas": 1,
+        "inactive_threshold": idle_s * 10**9,
+    }
+    name: str = (await bus.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}))["name"]
+    return name

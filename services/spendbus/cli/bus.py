@@ -1,6 +1,7 @@
 """`spendbus status`, `stop`, `serve` and `provision`."""
 
 import asyncio
+import os
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
@@ -32,6 +33,8 @@ async def status(*, json: bool = False) -> int:
         for name, service in found.services.items():
             state = "up" if service.healthy else f"DOWN: start `spendbus serve {name}`"
             rows.append((name, f"{state}, lag {service.lag:,}"))
+        if found.dashboard_url:
+            rows += [("dashboard", found.dashboard_url), ("metrics", found.metrics_url or "")]
         print_table(None, [*rows, ("events", f"{found.events:,} stored, {found.set_aside:,} set aside")])
     else:
         print("The embedded bus is not running. The next command that needs it will start it.")
@@ -44,19 +47,31 @@ def stop() -> None:
     say("Stopped the embedded bus." if stopped else "The embedded bus was not running.")
 
 
-async def serve(service: Literal["ledger", "policy", "all"], /) -> None:
+async def serve(
+    service: Literal["ledger", "policy", "web", "all"], /, *, host: str = "127.0.0.1", port: int | None = None
+) -> None:
     """Run a service against the bus at SPENDBUS_NATS_URL, until SIGTERM. Any number of replicas may run.
 
     Args:
-        service: Which one.
+        service: Which one. `all` includes web if SPENDBUS_VIEW_TOKEN is set.
+        host: The address that web listens on. Default: 127.0.0.1.
+        port: Its port. Default: 8321.
     """
     from spendbus import serve as serving
 
     site = Site.from_environment()
     if not site.nats_url:
         raise SettingsError("serve needs SPENDBUS_NATS_URL; the embedded bus runs its services by itself")
-    names = streams.SERVICES if service == "all" else [service]
-    await serving.serve(names, lambda: locate.connect(site, "service"), serving.on_termination(), asyncio.Event())
+    stopping, jobs = serving.on_termination(), []
+    if service == "web" or (service == "all" and os.environ.get("SPENDBUS_VIEW_TOKEN")):
+        from spendbus.cli.dashboard import PORT, access_for
+        from spendbus.web import service as web
+
+        access = access_for(host, generate=False)
+        jobs.append(web.run(site, access, web.listen(host, PORT if port is None else port), stopping, lambda _: None))
+    if core := [each for each in serving.CORE if service in (each.name, "all")]:
+        jobs.append(serving.serve(core, lambda: locate.connect(site, "service"), stopping, asyncio.Event()))
+    await asyncio.gather(*jobs)
 
 
 async def provision(

@@ -188,7 +188,8 @@ class Link:
                 answer = await bus.ask(f"{subjects.ASK}.pending.{self._run_id}")
                 pending = msgspec.json.decode(answer, type=Pending)
                 for decision in pending.decisions:
-                    self._listener.obey(decision)
+                    if decision.subject == self._run_id:
+                        self._listener.obey(decision)
                 self._listener.on_nudge(pending.budgets_revision)
             await asyncio.sleep(PULSE_S)
 

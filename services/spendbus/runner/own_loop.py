@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Unpack
 
 import anyio
@@ -85,10 +85,13 @@ class Run:
             meter.gate.leave(hold)
 
 
-@asynccontextmanager
-async def meter(**options: Unpack[RunOptions]) -> AsyncIterator[Run]:
+def meter(**options: Unpack[RunOptions]) -> AbstractAsyncContextManager[Run]:
     """One run. A timeout or an operator's abort cancels the block, and raises RunStopped."""
-    governed = Meter(run_settings(None, **options))
+    return governing(Meter(run_settings(None, **options)))
+
+
+@asynccontextmanager
+async def governing(governed: Meter) -> AsyncIterator[Run]:
     body = anyio.CancelScope()
     cutter = asyncio.ensure_future(governed.cutting.wait())
     cutter.add_done_callback(lambda _: body.cancel())

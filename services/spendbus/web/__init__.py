@@ -1,0 +1,1 @@
+"""The dashboard, its HTTP API, metrics and webhooks."""

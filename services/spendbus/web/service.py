@@ -1,0 +1,57 @@
+"""The web service: one HTTP server, which stays up while its connection to the bus comes and goes."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import uvicorn
+
+from spendbus import serve
+from spendbus.bus import locate
+from spendbus.errors import SettingsError
+from spendbus.settings import Site
+from spendbus.web.access import Access
+from spendbus.web.api import application
+from spendbus.web.feed import Feed
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return nullcontext()  # They are the caller's.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise SettingsError(f"cannot listen on {host} port {port} ({error}); choose another with --port") from error
+
+
+async def run(
+    site: Site, access: Access, listener: socket.socket, stopping: asyncio.Event, on_ready: Callable[[str], None]
+) -> None:
+    """Until `stopping` is set. `on_ready` gets the service's URL."""
+    host, port = listener.getsockname()[:2]
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    feed = Feed()
+    app = application(feed, access, [])
+    server = _Server(uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=2, ws="none"))
+    ready = asyncio.Event()
+
+    async def serve_http() -> None:
+        await ready.wait()
+        on_ready(url)
+        await server.serve([listener])
+
+    http = asyncio.create_task(serve_http())
+    try:
+        service = serve.Service("web", feed.start, url)
+        await serve.serve([service], lambda: locate.connect(site, "service"), stopping, ready)
+    finally:
+        server.should_exit = True
+        feed.dismiss_viewers()
+        if ready.is_set():
+            await http
+        http.cancel()
