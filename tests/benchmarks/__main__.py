@@ -8,7 +8,7 @@ import structlog
 
 from tests.benchmarks.harness import show
 
-NAMES = ("audit", "holds", "holds_sdk", "logs", "opencode", "overhead", "shared", "shared_overshoot")
+NAMES = ("audit", "dashboard", "holds", "holds_sdk", "logs", "opencode", "overhead", "shared", "shared_overshoot")
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
 """The HTTP API and the page's files. docs/dashboard.md describes the routes."""
 
+import asyncio
 import time
 from itertools import islice
 from pathlib import Path
@@ -9,6 +10,7 @@ import msgspec
 from cachetools import TTLCache
 from msgspec import Meta, Struct
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response, StreamingResponse
@@ -48,7 +50,7 @@ class _RunsQuery(_Page, forbid_unknown_fields=True):
 
 
 class _SpendQuery(Struct, forbid_unknown_fields=True):
-    by: str = MODEL
+    by: Annotated[str, Meta(pattern="^(model|label:.+)$")] = MODEL
     range: Literal["6h", "24h", "7d", "30d"] = "24h"
     utc_offset_min: Annotated[int, Meta(ge=-1440, le=1440, multiple_of=15)] = 0
 
@@ -58,6 +60,7 @@ class _Api:
         self._feed = feed
         # Every open page asks for these each second, so they share an answer.
         self._answers: TTLCache[object, object] = TTLCache(256, 0.5)
+        self._one_at_a_time = asyncio.Lock()
 
     async def session(self, request: Request) -> Response:
         return _json({"may_abort": request.scope["may_abort"]})
@@ -103,8 +106,9 @@ class _Api:
 
     async def budgets(self, request: Request) -> Response:
         page = _query(request, _Page)
-        if (answer := self._answers.get(key := (page.cursor, page.limit))) is None:
-            answer = self._answers[key] = await self._budgets(page.cursor or 0, page.limit)
+        async with self._one_at_a_time:
+            if (answer := self._answers.get(key := (page.cursor, page.limit))) is None:
+                answer = self._answers[key] = await self._budgets(page.cursor or 0, page.limit)
         return _json(answer)
 
     async def _budgets(self, first: int, count: int) -> dict[str, Any]:
@@ -156,6 +160,7 @@ def application(feed: Feed, access: Access, more_routes: list[BaseRoute]) -> Sta
     handlers: Any = {
         kind: lambda _, error, s=status: _json({"error": str(error)}, s) for kind, status in statuses.items()
     }
+    handlers[HTTPException] = lambda _, error: _json({"error": error.detail}, error.status_code)
     return Starlette(routes=routes, middleware=[Middleware(Guard, access)], exception_handlers=handlers)
 
 

@@ -24,15 +24,9 @@ def rates(view: View, catalogue: Catalogue, now_s: float) -> dict[tuple[str, str
     """US dollars an hour for each budget and copy, over the buckets of the last hour."""
     since_s = (int(now_s) - _LOOK_BACK_S) // BUCKET_S * BUCKET_S
     spent: Counter[tuple[str, str | None]] = Counter()
-    for _, known in view.newest(None, {}):
-        if known.imported:
-            continue
-        if known.updated_at_s < since_s - _LOOK_BACK_S:
-            break
-        if recent := [(at_s, nano_usd) for at_s, _, nano_usd in known.rises if at_s >= since_s]:
-            for budget in catalogue.matching(known.labels):
-                key = budget.name, known.labels.get(budget.shape.per) if budget.shape.per else None
-                spent[key] += sum(nano_usd for _, nano_usd in recent)
+    for label_set, nano_usd in view.recent(since_s).items():
+        for budget in catalogue.matching(labels := dict(label_set)):
+            spent[budget.name, labels.get(budget.shape.per) if budget.shape.per else None] += nano_usd
     return {key: to_usd(nano_usd) * 3600 / (now_s - since_s) for key, nano_usd in spent.items()}
 
 

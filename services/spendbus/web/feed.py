@@ -54,7 +54,7 @@ class Feed:
 
         info = await bus.api(f"STREAM.INFO.{streams.SNAPSHOTS}")
         if info["created"] != self._created or info["state"]["last_seq"] < self._position:  # Restored, or made anew.
-            self.view, self.loaded, self._position, self._created = View(), False, 0, info["created"]
+            self.view, self.loaded, self._position, self._created = View(time.time()), False, 0, info["created"]
         await bus.subscribe(f"{subjects.LIVE}.budgets", stir)
         await bus.subscribe(f"{subjects.LIVE}.notice.budget.>", stir)
         self._link = bus, BudgetLog(bus)
@@ -127,7 +127,7 @@ class Feed:
     async def _prune(self) -> None:
         while True:
             await asyncio.sleep(3600)
-            self.view.forget_before(time.time() - KEPT_S)
+            self.view.age(time.time())
 
     def _status(self) -> bytes:
         return _event("status", {"connected": self.connected, "loaded": self.loaded})

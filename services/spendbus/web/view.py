@@ -15,6 +15,9 @@ KEPT_S = 31 * 24 * 3600
 MODEL = "model"
 LABEL = "label:"
 _SERIES = 7
+_RECENT_S = 2 * 3600
+
+LabelSet = frozenset[tuple[str, str]]
 
 
 class Known(NamedTuple):
@@ -44,11 +47,13 @@ class Spend(Struct):
 
 
 class View:
-    def __init__(self) -> None:
+    def __init__(self, now_s: float = 0) -> None:
         self.live: dict[str, Snapshot] = {}
         self.known: dict[str, Known] = {}
         """In the order of their last change."""
         self._spend: dict[str, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+        self._recent: dict[int, Counter[LabelSet]] = defaultdict(Counter)
+        self._recent_from_s = now_s - _RECENT_S
 
     def take(self, position: int, run: Snapshot) -> None:
         if before := self.known.pop(run.run_id, None):
@@ -67,7 +72,10 @@ class View:
         else:
             self.live.pop(run.run_id, None)
 
-    def forget_before(self, at_s: float) -> None:
+    def age(self, now_s: float) -> None:
+        at_s, self._recent_from_s = now_s - KEPT_S, max(self._recent_from_s, now_s - _RECENT_S)
+        for bucket_s in [each for each in self._recent if each < self._recent_from_s]:
+            del self._recent[bucket_s]
         for run_id in [run_id for run_id, known in self.known.items() if known.updated_at_s < at_s]:
             self._add(self.known.pop(run_id), -1)
             self.live.pop(run_id, None)
@@ -81,6 +89,10 @@ class View:
         for run_id, known in reversed(self.known.items()):
             if (before_position is None or known.position < before_position) and labels.items() <= known.labels.items():
                 yield run_id, known
+
+    def recent(self, since_s: int) -> Counter[LabelSet]:
+        """Spend that counts against budgets, by set of labels. It reaches two hours back."""
+        return sum((amounts for bucket_s, amounts in self._recent.items() if bucket_s >= since_s), Counter())
 
     def spend(self, dimension: str, start_s: int, step_s: int, steps: int) -> Spend:
         """The dearest values of a dimension, and the rest as one."""
@@ -113,5 +125,7 @@ class View:
     def _add(self, known: Known, sign: int) -> None:
         for at_s, model, nano_usd in known.rises:
             self._spend[MODEL][at_s][model] += sign * nano_usd
+            if at_s >= self._recent_from_s and not known.imported:
+                self._recent[at_s][frozenset(known.labels.items())] += sign * nano_usd
             for key, value in known.labels.items():
                 self._spend[LABEL + key][at_s][value] += sign * nano_usd

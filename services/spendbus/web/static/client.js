@@ -3,11 +3,19 @@ export function keepToken(token) {
   sessionStorage.setItem("token", token)
 }
 
-const given = new URLSearchParams(location.hash.slice(1)).get("token")
-if (given) {
+export const hasToken = () => Boolean(sessionStorage.getItem("token"))
+
+function takeTokenFromLink() {
+  const given = new URLSearchParams(location.hash.slice(1)).get("token")
+  if (!given) return false
   keepToken(given)
   history.replaceState(null, "", location.pathname)
+  return true
 }
+
+takeTokenFromLink()
+// A new link opened in the same tab differs only in its fragment, so the browser loads nothing by itself.
+onhashchange = () => takeTokenFromLink() && location.reload()
 
 async function send(path, options) {
   const headers = { authorization: `Bearer ${encodeURI(sessionStorage.getItem("token") ?? "")}` }

@@ -14,7 +14,7 @@ export function el(tag, attributes, ...children) {
 
 const money = (places) => new Intl.NumberFormat("en-US", { style: "currency", currency: "USD", maximumFractionDigits: places })
 const [CENTS, SMALL] = [money(2), money(4)]
-export const usd = (amount) => (amount && amount < 0.1 ? SMALL : CENTS).format(amount)
+export const usd = (amount) => (amount && amount < 0.01 ? SMALL : CENTS).format(amount)
 
 export function span(seconds) {
   const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, size]) => seconds >= size * 1.5) ?? ["s", 1]

@@ -1,4 +1,4 @@
-import { api, events, keepToken } from "./client.js"
+import { api, events, hasToken, keepToken } from "./client.js"
 import { bars, curve, el, ladder, levelAt, momentClass, seriesClass, seriesName, span, usd } from "./draw.js"
 
 const $ = (id) => document.getElementById(id)
@@ -95,7 +95,7 @@ const loadSpend = paced(async () => {
   $("chart").replaceChildren(bars(spend, STEPS[range], $("chart").clientWidth))
   const entry = (each, rank) => el("li", { class: seriesClass(each, rank) }, seriesName(each), el("span", { class: "soft" }, ` ${usd(each.total_usd)}`))
   $("legend").replaceChildren(...spend.series.map(entry))
-}, 600)
+}, 1000)
 
 function budgetRow(budget, copy) {
   const until = (time) => span((Date.parse(time) - Date.now()) / 1000)
@@ -122,11 +122,11 @@ const loadBudgets = paced(async () => {
   $("budget-list").replaceChildren(...rows)
   $("no-budgets").hidden = budgets.length > 0
   $("more-budgets").hidden = next_cursor === null
-}, 600)
+}, 1000)
 
 const loadDetail = paced(async () => {
   const run = page.open && (await api(`runs/${page.open}`))
-  if (run?.run_id !== page.open) return
+  if (!run || run.run_id !== page.open) return
   const moments = run.timeline.filter(({ kind }) => ["notice", "saved", "abort", "ended"].includes(kind))
   $("detail-title").replaceChildren(el("span", { class: "id" }, run.run_id), " ", badge(run))
   $("curve").replaceChildren(curve(run, moments, $("curve").clientWidth))
@@ -198,6 +198,9 @@ async function follow() {
     if (error.status === 401) {
       $("sign-in").hidden = false
       document.querySelector("main").hidden = true
+      $("refused").hidden = !hasToken()
+      $("detail").close()
+      $("token").focus()
       return say("Not signed in", "warning")
     }
   }
@@ -212,10 +215,16 @@ $("detail").onclose = () => (page.open = null)
 $("more-live").onclick = () => ((page.liveShown += 100), showAllRuns())
 $("more-past").onclick = () => ((page.pastShown = Math.min(1000, page.pastShown + 50)), loadPast())
 $("more-budgets").onclick = () => ((page.budgetsShown = Math.min(1000, page.budgetsShown + 50)), loadBudgets())
+$("abort").onkeydown = (event) => void (event.repeat && event.preventDefault()) // A held key must not confirm.
 $("abort").onclick = () => {
   const confirmed = $("abort").dataset.armed === "true"
   armAbort(!confirmed)
-  if (confirmed) api(`runs/${page.open}/abort`, {}, "POST").catch((error) => ($("problem").textContent = error.message))
+  if (!confirmed) return
+  $("problem").replaceChildren()
+  api(`runs/${page.open}/abort`, {}, "POST").then(
+    () => ($("abort").textContent = "Abort requested"),
+    (error) => ($("problem").textContent = error.message),
+  )
 }
 onresize = () => (loadSpend(), loadDetail())
 setInterval(() => $("status").className === "ok" && (showAllRuns(), loadSpend(), loadBudgets()), 10_000)
