@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from spendbus_events.decisions import Decision, Level, NoticeIssued, Scope
-from spendbus_events.envelope import Count, Data, Envelope, Labels, Name
+from spendbus_events.envelope import Count, Data, Envelope, Labels, Name, Versioned
 from spendbus_events.limits import Limit, Limits
 
 Period = Literal["day", "week", "month"]
@@ -111,5 +111,5 @@ class Pool(Struct, omit_defaults=True):
     unsent: list[Decision] = []
 
 
-class PoolTaken(Envelope, frozen=True, kw_only=True, tag="spendbus.budget.snapshot.v1"):
+class PoolTaken(Versioned, frozen=True, kw_only=True, tag="spendbus.budget.snapshot.v1"):
     data: Pool

@@ -24,5 +24,16 @@ class Envelope(Struct, frozen=True, kw_only=True, tag_field="type", gc=False):
     time: Time
 
 
+class Versioned(Envelope, frozen=True, kw_only=True):
+    """One state of something that changes."""
+
+    sequence: str = ""
+    """Of two states of one thing, the newer has the greater. It is text: a CloudEvents integer has only 32 bits."""
+
+
+def sequence_of(number: int) -> str:
+    return f"{number:020}"
+
+
 class Data(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """An event's payload. Fields at their default are left off the wire, so a default never changes."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from spendbus_events.envelope import Envelope, Time
+from spendbus_events.envelope import Time, Versioned
 from spendbus_events.runs import End, EndState, Start
 from spendbus_events.usage import Usage
 
@@ -90,5 +90,5 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
         return cut or self.lost or bool(self.gaps or self.conflicts) or bool(self.end and self.end.incomplete)
 
 
-class SnapshotTaken(Envelope, frozen=True, kw_only=True, tag="spendbus.run.snapshot.v1"):
+class SnapshotTaken(Versioned, frozen=True, kw_only=True, tag="spendbus.run.snapshot.v1"):
     data: Snapshot

@@ -19,6 +19,7 @@ class Service(Struct, frozen=True):
 class Status(Struct, kw_only=True):
     mode: str
     nats_url: str | None = None
+    websocket_url: str | None = None
     metrics_url: str | None = None
     dashboard_url: str | None = None
     services: dict[str, Service]
@@ -30,13 +31,14 @@ def not_running() -> Status:
     return Status(mode="embedded", services=dict.fromkeys(streams.SERVICES, Service(healthy=False)))
 
 
-async def status(bus: Bus, mode: str) -> Status:
+async def status(bus: Bus, mode: str, websocket_url: str | None = None) -> Status:
     web_url = await _answer(bus, "web")
     return Status(
         mode=mode,
         dashboard_url=web_url,
         metrics_url=web_url and f"{web_url}/metrics",
         nats_url=str(bus.address),
+        websocket_url=websocket_url,
         services={
             name: Service(bool(await _answer(bus, name)), await streams.lag(bus, name)) for name in streams.SERVICES
         },

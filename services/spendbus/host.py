@@ -26,9 +26,13 @@ async def host(folder: Folder) -> None:
     """If the server dies the host does too. The next command, or a live run, starts both again."""
     stopping = serve.on_termination()
     last = folder.last_endpoint()
-    port = server.free_port(int(last.url.rpartition(":")[2]) if last else 0)
+    port = _port_as_in(last.url if last else None)
+    websocket_port = _port_as_in(last.websocket_url if last else None)
+    while websocket_port == port:
+        websocket_port = server.free_port()
+    websocket = f"127.0.0.1:{websocket_port}"
     address = Address(f"nats://127.0.0.1:{port}", accounts.creds_path(folder.path, "service"))
-    config = accounts.server_config(accounts.public_keys(folder.path), folder.path, f"127.0.0.1:{port}")
+    config = accounts.server_config(accounts.public_keys(folder.path), folder.path, f"127.0.0.1:{port}", websocket)
     async with server.running(server.find_binary(), config, folder.path / "nats.conf") as process:
         async with await _first_connection(
             Address(address.url, accounts.creds_path(folder.path, "operator")), process, folder
@@ -37,12 +41,19 @@ async def host(folder: Folder) -> None:
         ready = asyncio.Event()
         services = asyncio.create_task(serve.serve(serve.CORE, lambda: Bus.connect(address), stopping, ready))
         await ready.wait()
-        folder.endpoint.write_bytes(msgspec.json.encode(Endpoint(address.url, os.getpid(), VERSION)))
+        folder.endpoint.write_bytes(
+            msgspec.json.encode(Endpoint(address.url, os.getpid(), VERSION, f"ws://{websocket}"))
+        )
         _report("ready")
         endings = [services, asyncio.create_task(process.wait()), asyncio.create_task(_idle(folder, process.pid))]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         stopping.set()
         await services
+
+
+def _port_as_in(last_url: str | None) -> int:
+    """The same as last time if it is free, so that subscribers find the bus again."""
+    return server.free_port(int(last_url.rpartition(":")[2]) if last_url else 0)
 
 
 async def _first_connection(address: Address, process: asyncio.subprocess.Process, folder: Folder) -> Bus:

@@ -18,7 +18,11 @@ class Cluster:
         self.url = f"nats://127.0.0.1:{self.port}"
         self.processes = {}
         self._services = services
-        config = accounts.server_config(accounts.public_keys(folder), folder, f"127.0.0.1:{self.port}")
+        while (websocket_port := server.free_port()) == self.port:
+            pass
+        websocket = f"127.0.0.1:{websocket_port}"
+        self.websocket_url = f"ws://{websocket}"
+        config = accounts.server_config(accounts.public_keys(folder), folder, f"127.0.0.1:{self.port}", websocket)
         (folder / "nats.conf").write_text(json.dumps(config, indent=1))
 
     def __enter__(self):

@@ -89,9 +89,11 @@ def accounts(keys: dict[Role, str]) -> dict[str, Any]:
     }
 
 
-def server_config(keys: dict[Role, str], store: Path, listen: str) -> dict[str, Any]:
+def server_config(keys: dict[Role, str], store: Path, listen: str, websocket: str | None = None) -> dict[str, Any]:
+    """`websocket` is a second address to listen on. It has no TLS, so it is for loopback or behind a proxy."""
     return {
         "listen": listen,
+        **({"websocket": {"listen": websocket, "no_tls": True}} if websocket else {}),
         "max_payload": 32 * streams.MAX_EVENT_BYTES,
         # By default the server syncs every two minutes, and a power cut loses what it acknowledged in between.
         "jetstream": {"store_dir": str(store), "sync_interval": "always"},

@@ -33,6 +33,7 @@ class Endpoint(msgspec.Struct):
     url: str
     pid: int
     version: tuple[int, ...]
+    websocket_url: str | None = None
 
 
 class Folder:

@@ -21,15 +21,20 @@ async def status(*, json: bool = False) -> int:
         json: Print the status as JSON.
     """
     site = Site.from_environment()
-    if site.nats_url or embedded.find(site.home):
+    endpoint = None if site.nats_url else embedded.find(site.home)
+    if site.nats_url or endpoint:
         async with operator_bus() as bus:
-            found = await health.status(bus, "cluster" if site.nats_url else "embedded")
+            found = await health.status(
+                bus, "embedded" if endpoint else "cluster", endpoint.websocket_url if endpoint else None
+            )
     else:
         found = health.not_running()
     if json:
         print_json(found)
     elif found.nats_url:
         rows = [("bus", f"{found.nats_url} ({found.mode})")]
+        if found.websocket_url:
+            rows.append(("websocket", found.websocket_url))
         for name, service in found.services.items():
             state = "up" if service.healthy else f"DOWN: start `spendbus serve {name}`"
             rows.append((name, f"{state}, lag {service.lag:,}"))

@@ -22,6 +22,7 @@ _COMMANDS = {
     "import": ("importing:import_", "Turn other tools' logs, or an export, into events on the bus."),
     "export": ("audit:export", "Write every event and decision as CloudEvents, one a line."),
     "replay": ("audit:replay", "Fold the events again, and check every total and decision."),
+    "watch": ("watch:watch", "Follow runs and shared budgets as they spend."),
     "dashboard": ("dashboard:dashboard", "Serve the live page, its API and metrics."),
     "status": ("bus:status", "Show the bus, and each service's health and lag."),
     "stop": ("bus:stop", "Stop the embedded bus."),

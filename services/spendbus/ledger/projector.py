@@ -14,6 +14,7 @@ from spendbus.ledger.intake import take_in
 from spendbus.log import logger
 from spendbus.tasks import Loop
 from spendbus_events import codec, subjects
+from spendbus_events.envelope import sequence_of
 from spendbus_events.runs import Numbered, RunEvent
 from spendbus_events.snapshots import Snapshot, SnapshotTaken
 
@@ -35,7 +36,12 @@ async def start(bus: Bus) -> list[Loop]:
 def snapshot_write(snapshot: Snapshot, after: int | None) -> Write:
     run_id = snapshot.run_id
     event = SnapshotTaken(
-        id=f"{run_id}:snapshot:{after}", source=SOURCE, subject=run_id, time=snapshot.updated_at, data=snapshot
+        id=f"{run_id}:snapshot:{after}",
+        source=SOURCE,
+        subject=run_id,
+        time=snapshot.updated_at,
+        data=snapshot,
+        sequence=sequence_of(after or 0),
     )
     return Write(subjects.snapshot(run_id), codec.encode(event), after)
 

@@ -21,6 +21,7 @@ from spendbus.policy.pool import adopt, judge
 from spendbus_events import codec, subjects
 from spendbus_events.budgets import Pool, PoolTaken, Share
 from spendbus_events.decisions import Scope
+from spendbus_events.envelope import sequence_of
 
 T = TypeVar("T")
 
@@ -104,7 +105,9 @@ class PoolStore:
         if any(edit.terms.open for edit in edits):
             judge(pool, now_s)
         event_id, now = f"{scope.name}:{subjects.scope_key(scope)}:snapshot:{position}", datetime.now(UTC)
-        event = PoolTaken(id=event_id, source=SOURCE, subject=scope.name, time=now, data=pool)
+        event = PoolTaken(
+            id=event_id, source=SOURCE, subject=scope.name, time=now, data=pool, sequence=sequence_of(position)
+        )
         [written] = await self._bus.append([Write(subjects.pool(scope), codec.encode(event), after=position)])
         if written is None:
             return None

@@ -12,6 +12,7 @@ from spendbus.ledger import store
 from spendbus.policy.changes import follow_changes
 from spendbus.policy.ladder import decide
 from spendbus.policy.lessor import Lessor
+from spendbus.policy.queries import answer_queries
 from spendbus.policy.shared import Shared
 from spendbus.policy.watch import Watch, watch_write
 from spendbus.tasks import Loop
@@ -40,6 +41,7 @@ async def start(bus: Bus) -> list[Loop]:
     await answers.answer(bus, "pending", pending)
     await answers.answer(bus, "resume", resume)
     await answers.answer(bus, "lease", Lessor(shared).answer)
+    await answer_queries(bus, shared.log)
     watch = await Watch.start(bus)
     deciders = [_decide(bus, shared, stream, name) for stream, name, _ in streams.consumers("policy")]
     return [watch.run(), follow_changes(shared), *deciders]
