@@ -20,6 +20,7 @@ RECEIPTS = "SPENDBUS_RECEIPTS"
 SERVICES = ("ledger", "policy")
 WATCH = "watch"
 CHANGES = "changes"
+WEBHOOKS = "webhooks"
 MAX_EVENT_BYTES = 128 * 1024
 _ACK_WAIT_S = 2
 _NAME_IN_USE = 10058
@@ -61,6 +62,8 @@ def consumer_name(service: str, partition: int) -> str:
 
 def consumers(service: str) -> list[tuple[str, str, str]]:
     """A service's consumers, one for each partition: stream, name and filter."""
+    if service == WEBHOOKS:
+        return [(DECISIONS, WEBHOOKS, "")]
     stream, root = {"ledger": (EVENTS, subjects.EVENTS), "policy": (SNAPSHOTS, subjects.SNAPSHOTS)}[service]
     tail = ">" if service == "ledger" else "*"
     return [(stream, consumer_name(service, each), f"{root}.{each}.{tail}") for each in range(subjects.PARTITIONS)]
@@ -97,6 +100,18 @@ async def provision(bus: Bus, replicas: int | None = None) -> None:
             "max_ack_pending": -1 if name == WATCH else 4000,
         }
         await bus.api(f"CONSUMER.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+
+
+async def provision_webhooks(bus: Bus, ack_wait_s: int, at_once: int) -> None:
+    """It is made on first use and starts at new decisions, so that turning webhooks on sends no history."""
+    config = {
+        "durable_name": WEBHOOKS,
+        "deliver_policy": "new",
+        "ack_policy": "explicit",
+        "ack_wait": ack_wait_s * 10**9,
+        "max_ack_pending": at_once,
+    }
+    await bus.api(f"CONSUMER.CREATE.{DECISIONS}.{WEBHOOKS}", {"stream_name": DECISIONS, "config": config})
 
 
 async def lag(bus: Bus, service: str) -> int:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import uvicorn
+from starlette.routing import Route
 
 from spendbus import serve
 from spendbus.bus import locate
@@ -15,6 +16,8 @@ from spendbus.settings import Site
 from spendbus.web.access import Access
 from spendbus.web.api import application
 from spendbus.web.feed import Feed
+from spendbus.web.metrics import Metrics, namespace_from_environment
+from spendbus.web.webhooks import Endpoint, Webhooks
 
 
 class _Server(uvicorn.Server):
@@ -36,7 +39,12 @@ async def run(
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     feed = Feed()
-    app = application(feed, access, [])
+    endpoint = Endpoint.from_environment()
+    metrics = Metrics(feed, namespace_from_environment(), webhooks=endpoint is not None)
+    services = [serve.Service("web", metrics.start, url)]
+    if endpoint:
+        services.insert(0, serve.Service("webhooks", Webhooks(endpoint).start))
+    app = application(feed, access, [Route("/metrics", metrics.page)])
     server = _Server(uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=2, ws="none"))
     ready = asyncio.Event()
 
@@ -47,8 +55,7 @@ async def run(
 
     http = asyncio.create_task(serve_http())
     try:
-        service = serve.Service("web", feed.start, url)
-        await serve.serve([service], lambda: locate.connect(site, "service"), stopping, ready)
+        await serve.serve(services, lambda: locate.connect(site, "service"), stopping, ready)
     finally:
         server.should_exit = True
         feed.dismiss_viewers()
