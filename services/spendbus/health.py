@@ -7,6 +7,7 @@ from spendbus.bus.connection import Bus
 from spendbus.errors import BusError
 from spendbus_events import subjects
 
+_MOST_LAG = 10_000
 _PING_S = 1.0
 
 
@@ -25,6 +26,7 @@ class Status(Struct, kw_only=True):
     services: dict[str, Service]
     events: int | None = None
     set_aside: int | None = None
+    problems: list[str] = []
 
 
 def not_running() -> Status:
@@ -33,7 +35,7 @@ def not_running() -> Status:
 
 async def status(bus: Bus, mode: str, websocket_url: str | None = None) -> Status:
     web_url = await _answer(bus, "web")
-    return Status(
+    found = Status(
         mode=mode,
         dashboard_url=web_url,
         metrics_url=web_url and f"{web_url}/metrics",
@@ -45,6 +47,22 @@ async def status(bus: Bus, mode: str, websocket_url: str | None = None) -> Statu
         events=(await streams.state(bus, streams.EVENTS))["messages"],
         set_aside=(await streams.state(bus, streams.SET_ASIDE))["messages"],
     )
+    for name, service in found.services.items():
+        if not service.healthy:
+            found.problems.append(f"no {name} service answers; start `spendbus serve {name}`")
+        elif (service.lag or 0) > _MOST_LAG:
+            found.problems.append(f"the {name} service is {service.lag:,} messages behind; add a replica")
+    found.problems += await _trouble_in_streams(bus)
+    return found
+
+
+async def _trouble_in_streams(bus: Bus) -> list[str]:
+    problems = []
+    for name in streams.ALL:
+        info = await bus.api(f"STREAM.INFO.{name}")
+        if behind := [each["name"] for each in info.get("cluster", {}).get("replicas", []) if each.get("offline")]:
+            problems.append(f"{name} has lost its copy on {', '.join(behind)}; bring that server back")
+    return problems
 
 
 async def _answer(bus: Bus, service: str) -> str | None:

@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from spendbus.bus import locate
 from spendbus.bus.connection import Bus, Write
 from spendbus.ledger import store
-from spendbus.ledger.fold import fold
 from spendbus.outcome import Outcome, outcome_of
 from spendbus.runner.outbox import deliver_left_behind
 from spendbus.settings import Site
@@ -45,9 +44,9 @@ async def recent(bus: Bus, count: int) -> list[Outcome]:
 
 async def look_up(bus: Bus, run_id: str) -> tuple[Outcome, list[RunEvent]]:
     """From the run's events, so it is current even when the ledger is not."""
-    events = [event for _, event in await store.history(bus, run_id)]
+    run, events = await store.with_events(bus, run_id)
     [state] = await store.saved_states(bus, [run_id])
-    return outcome_of(fold(events), state), events
+    return outcome_of(run, state), events
 
 
 async def request_abort(bus: Bus, run_id: str, by: str) -> None:

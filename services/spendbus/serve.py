@@ -25,6 +25,7 @@ class Service(NamedTuple):
 
 
 CORE = (Service("ledger", projector.start), Service("policy", policy.start))
+_DRAIN_S = 5.0
 _RETRY_S = 0.25
 
 
@@ -38,23 +39,38 @@ def on_termination() -> asyncio.Event:
 async def serve(
     services: Sequence[Service], connect: Callable[[], Awaitable[Bus]], stopping: asyncio.Event, ready: asyncio.Event
 ) -> None:
-    """Until `stopping` is set. A bus that fails before the services first ran is an error; later it is waited for."""
-    last_trouble = ""
+    """Until `stopping` is set. A bus that fails before the services first ran is an error; later it is waited for.
+
+    `ready` is set for as long as they are at work.
+    """
+    last_trouble, served = "", False
     while not stopping.is_set():
         try:
             async with await connect() as bus:
                 loops = await _start(services, bus)
                 logger().info("serving", services=[each.name for each in services], nats_url=str(bus.address))
                 ready.set()
+                served = True
                 last_trouble = ""
-                await until_first_ends(*loops, stopping.wait(), bus.closed.wait())
+                try:
+                    await until_first_ends(*loops, _drain(bus, stopping), bus.closed.wait())
+                finally:
+                    ready.clear()
         except BusError as error:
-            if not ready.is_set():
+            if not served:
                 raise
             if str(error) != last_trouble:
                 logger().warning("bus_unavailable", error=(last_trouble := str(error)))
         with suppress(TimeoutError):
             await asyncio.wait_for(stopping.wait(), _RETRY_S)
+
+
+async def _drain(bus: Bus, stopping: asyncio.Event) -> None:
+    """Take no more work, and finish what has been taken. The rest goes to other replicas with no wait for a timeout."""
+    await stopping.wait()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_DRAIN_S):
+            await bus.drain()
 
 
 async def _start(services: Sequence[Service], bus: Bus) -> list[Loop]:

@@ -22,7 +22,7 @@ from spendbus_events.runs import Origin
 
 T = TypeVar("T")
 
-BUS_VARIABLES = ("SPENDBUS_NATS_URL", "SPENDBUS_NATS_CREDS")
+BUS_VARIABLES = ("SPENDBUS_NATS_URL", "SPENDBUS_NATS_CREDS", "SPENDBUS_NATS_CA")
 DEFAULT_TIMEOUT_S = 3600.0
 MAX_TIMEOUT_S = 366 * 24 * 3600
 _LABEL_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
@@ -35,16 +35,26 @@ class Site:
     home: Path
     nats_url: str | None = None
     nats_creds: Path | None = None
+    nats_ca: Path | None = None
 
     @classmethod
     def from_environment(cls) -> "Site":
         home = _variable("SPENDBUS_HOME") or platformdirs.user_data_dir("spendbus")
-        url, creds = map(_variable, BUS_VARIABLES)
-        if creds and not url:
-            raise SettingsError("SPENDBUS_NATS_CREDS is set but SPENDBUS_NATS_URL is not; set both, or neither")
-        if creds and not Path(creds).expanduser().is_file():
-            raise SettingsError(f"SPENDBUS_NATS_CREDS names {creds!r}, which is not a file")
-        return cls(Path(home).expanduser().absolute(), url, Path(creds).expanduser().absolute() if creds else None)
+        url = _variable("SPENDBUS_NATS_URL")
+        if not url and _variable("SPENDBUS_NO_EMBEDDED"):
+            raise SettingsError("SPENDBUS_NATS_URL must be set here: a bus of its own would escape the shared budgets")
+        files = [_file_for(url, name) for name in BUS_VARIABLES[1:]]
+        return cls(Path(home).expanduser().absolute(), url, *files)
+
+
+def _file_for(url: str | None, variable: str) -> Path | None:
+    if not (text := _variable(variable)):
+        return None
+    if not url:
+        raise SettingsError(f"{variable} is set but SPENDBUS_NATS_URL is not; set both, or neither")
+    if not (path := Path(text).expanduser().absolute()).is_file():
+        raise SettingsError(f"{variable} names {text!r}, which is not a file")
+    return path
 
 
 class RunOptions(TypedDict, total=False):

@@ -56,7 +56,7 @@ async def test_rebuild_mends_snapshots_and_pools_and_repeats_no_notice(cluster, 
     with monkeypatch.context() as runner:
         runner.setenv("SPENDBUS_NATS_CREDS", str(cluster.creds("runner")))
         corrupt, missing = await spend(0.6), await spend(0.5)
-    async with operator_bus() as bus, await cluster.connect("service") as service:
+    async with operator_bus() as bus, await cluster.connect("admin") as service:
         await catch_up(bus)
         before = [each.id async for each, _ in stored_decisions(bus)]
         await service.append([Write(subjects.snapshot(run_id), b"{oops") for run_id in (corrupt, "nobody")])

@@ -160,6 +160,8 @@ class Accounts:
         scope = account.scope
         for run_id, (seq, cited_nano_usd) in basis.runs.items():
             spend = self._folded.spend_at.get((run_id, seq))
+            if seq <= self._folded.expired.get(run_id, 0):
+                continue
             if spend is None:
                 yield run_id, seq, "counts this event, which is not in the record"
             elif run_id not in account.parts:

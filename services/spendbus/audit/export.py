@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from spendbus.audit import record
+from spendbus.audit.expired import expired_runs
 from spendbus.audit.folding import EXPORTER
 from spendbus.audit.record import Progress, silently
 from spendbus.audit.selected import selected_runs
@@ -27,6 +28,7 @@ async def export(
     A selection gives whole runs and no budgets, whose decisions rest on the other runs too.
     """
     whole = selection == _EVERYTHING
+    expired = await expired_runs(bus)
     for _ in range(_TRIES):
         cut = await record.cut(bus)
         await record.catch_up(bus)
@@ -37,6 +39,7 @@ async def export(
         async for _, delivery in record.stored_changes(bus):
             if delivery.position <= cut.changes:
                 write(_line(delivery.data))
+    write(b"".join(_line(data) for run_id, data in expired.items() if chosen is None or run_id in chosen))
     last_seq: dict[str, int] = {}
     aborted: set[str] = set()
     capped = False

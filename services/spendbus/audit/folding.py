@@ -14,7 +14,7 @@ from spendbus_events.decisions import Decision
 from spendbus_events.envelope import Envelope
 from spendbus_events.limits import Limits
 from spendbus_events.runs import Control, Numbered, RunEvent, UsageReported
-from spendbus_events.snapshots import Moment, Snapshot
+from spendbus_events.snapshots import Moment, Snapshot, SnapshotTaken
 
 OUR_RUNNER = "spendbus/runner"
 EXPORTER = "spendbus/export"
@@ -26,6 +26,8 @@ class Folded:
         self.events = 0
         self.without_budgets = False
         self.runs: dict[str, Snapshot] = {}
+        self.expired: dict[str, int] = {}
+        """The runs that are taken on their snapshot's word, up to this event."""
         self.changes: list[Change] = []
         self.decisions: dict[str, list[Decision]] = defaultdict(list)
         self.budget_decisions: list[Decision] = []
@@ -60,7 +62,7 @@ class Folded:
             if (run := self.runs.get(run_id)) and not run.gaps
             if any(0 < seq <= run.last_seq and (run_id, seq) not in self.spend_at for seq in seqs)
         }
-        return self._disordered | missed
+        return (self._disordered | missed) - self.expired.keys()
 
     def take_again(self, run_id: str, history: list[RunEvent]) -> None:
         if self.runs.pop(run_id).gaps and all(event.source != OUR_RUNNER for event in history):
@@ -102,6 +104,8 @@ class Folded:
             (self.budget_decisions if event.data.budget else self.decisions[event.subject]).append(event)
         elif isinstance(event, Change):
             self.changes.append(event)
+        elif isinstance(event, SnapshotTaken) and event.data.run_id not in self.runs:
+            self.runs[event.data.run_id], self.expired[event.data.run_id] = event.data, event.data.last_seq
         elif event.source == EXPORTER:
             self.without_budgets = True
 

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -15,16 +15,17 @@ from msgspec.structs import replace
 from spendbus.audit import imported, record
 from spendbus.audit.logs import read_logs
 from spendbus.audit.selected import selected_runs
-from spendbus.audit.spend import Selection
+from spendbus.audit.spend import Selection, spend_of
 from spendbus.bus import streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.errors import BusError
 from spendbus.prices import Prices
+from spendbus.runner.endings import RUNNER_LOST
 from spendbus_events import codec, subjects
 from spendbus_events.envelope import MAX_NAME_LENGTH, Envelope
 from spendbus_events.limits import Limits
 from spendbus_events.runs import End, Numbered, RunLost, RunStarted, Start
-from spendbus_events.snapshots import Snapshot
+from spendbus_events.snapshots import Snapshot, SnapshotTaken
 
 _BATCH = 500
 _STALLED_S = 30
@@ -100,10 +101,11 @@ class Importer:
         passed_over: set[str] = set()
         seen: set[str] = set()
         shifted: set[str] = set()
+        summed_up: set[str] = set()
         async for batch in record.in_file(path)():
             self._unreadable(len(batch.unreadable), [f"{path}: {each}" for each in batch.unreadable])
             events: list[Envelope] = []
-            for event in batch.events:
+            for event in _unfolded(batch.events, summed_up):
                 run_id = event.subject
                 if not isinstance(event, (Numbered, RunLost)) or not subjects.is_run_id(run_id):
                     continue
@@ -147,6 +149,17 @@ class Importer:
         while batch := list(islice(writes, _BATCH)):
             await self._bus.append(batch)
             self.result.events += len(batch)
+
+
+def _unfolded(events: list[Envelope], summed_up: set[str]) -> Iterator[Envelope]:
+    """A run that is past its bus's retention comes as a snapshot, which stands for all of it."""
+    for event in events:
+        if isinstance(event, SnapshotTaken) and (run := event.data).start:
+            summed_up.add(run.run_id)
+            life_s, end = (run.started_at.timestamp(), run.updated_at.timestamp()), run.end or RUNNER_LOST
+            yield from imported.events_for(run.run_id, run.start, list(spend_of(run)), life_s, end, None)
+        elif event.subject not in summed_up:
+            yield event
 
 
 def _as_history(event: Numbered | RunLost, shifted: set[str]) -> list[Envelope]:

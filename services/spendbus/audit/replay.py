@@ -9,6 +9,7 @@ from msgspec import Struct
 from spendbus.audit import checks, rebuild, record
 from spendbus.audit.budget_checks import Accounts, in_pools
 from spendbus.audit.checks import Problem
+from spendbus.audit.expired import expired_runs
 from spendbus.audit.folding import Folded
 from spendbus.audit.record import Progress, silently
 from spendbus.audit.what_if import WhatIf, what_if
@@ -16,7 +17,7 @@ from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import SettingsError
 from spendbus.ledger import store
-from spendbus_events import subjects
+from spendbus_events import codec, subjects
 from spendbus_events.budgets import Change
 from spendbus_events.decisions import Decision
 from spendbus_events.envelope import Envelope
@@ -30,6 +31,8 @@ class Replay(Struct, omit_defaults=True):
     cost_usd: float
     set_aside: int
     problems: list[Problem]
+    expired_runs: int = 0
+    """Their first events are past the retention, so they are counted from their snapshots and not checked."""
     what_if: WhatIf | None = None
     rebuilt: rebuild.Rebuilt | None = None
 
@@ -93,7 +96,7 @@ def _verdict(folded: Folded, set_aside: int, later: Iterable[Decision] = ()) -> 
     for run_id in sorted(folded.decisions.keys() - folded.runs.keys()):
         problems += map(checks.unfounded, folded.decisions[run_id])
     cost_usd = to_usd(sum(run.total_nano_usd for run in folded.runs.values()))
-    return Replay(folded.events, len(folded.runs), cost_usd, set_aside, problems, what_if(folded))
+    return Replay(folded.events, len(folded.runs), cost_usd, set_aside, problems, len(folded.expired), what_if(folded))
 
 
 class _BusReplay:
@@ -106,6 +109,7 @@ class _BusReplay:
 
     async def run(self) -> tuple[Replay, rebuild.Stale]:
         bus, folded = self.bus, self.folded
+        folded.take([codec.decode(data) for data in (await expired_runs(bus)).values()])
         cut = await record.cut(bus)
         await self._read_grounds(cut)
         set_aside = await self._read_events(cut.events)

@@ -41,6 +41,8 @@ _OPERATORS_SEND = [
     *_RUNNERS_SEND,
     *_DASHBOARDS_SEND,
     *(f"$JS.API.STREAM.{verb}.*" for verb in ("CREATE", "UPDATE")),
+    f"$JS.API.STREAM.MSG.DELETE.{streams.SNAPSHOTS}",
+    f"{subjects.DECISIONS}.*.budget.>",
     f"{subjects.HEALTH}.*",
 ]
 

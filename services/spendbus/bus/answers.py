@@ -16,7 +16,6 @@ _AT_ONCE = 2000
 async def answer(bus: Bus, question: str, reply: Callable[[str, bytes], Awaitable[bytes]]) -> None:
     """One replica answers each request, with `reply(run_id, body)`. A runner that hears nothing asks again."""
     room = asyncio.Semaphore(_AT_ONCE)
-    tasks: set[asyncio.Task[None]] = set()
 
     async def one(request: Msg, run_id: str) -> None:
         try:
@@ -28,7 +27,7 @@ async def answer(bus: Bus, question: str, reply: Callable[[str, bytes], Awaitabl
     async def hear(request: Msg) -> None:
         if request.reply and subjects.is_run_id(run_id := request.subject.rpartition(".")[2]):
             await room.acquire()
-            tasks.add(task := asyncio.create_task(one(request, run_id)))
-            task.add_done_callback(tasks.discard)
+            bus.unfinished.add(task := asyncio.create_task(one(request, run_id)))
+            task.add_done_callback(bus.unfinished.discard)
 
-    await bus.subscribe(f"{subjects.ASK}.{question}.*", hear, queue="policy")
+    bus.intakes.append(await bus.subscribe(f"{subjects.ASK}.{question}.*", hear, queue="policy"))

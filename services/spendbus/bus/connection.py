@@ -8,6 +8,7 @@ import base64
 import itertools
 import random
 import re
+import ssl
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ class Address:
     url: str
     """One URL, or several with commas between."""
     creds: Path | None = None
+    ca: Path | None = None
+    """With it, the connection must be TLS, to a server whose certificate this authority signed."""
 
     def __str__(self) -> str:
         return re.sub(r"(^|,|//)[^/,]*@", r"\1", self.url)
@@ -106,6 +109,11 @@ class Bus:
         self._exchanges: dict[str, _Exchange] = {}
         self._numbers = itertools.count()
         self._last_error: Exception | None = None
+        self.intakes: list[Any] = []
+        """The subscriptions through which work arrives."""
+        self.draining = False
+        self.unfinished: set[object] = set()
+        """Work that has arrived and is not done."""
 
     @classmethod
     async def connect(cls, address: Address) -> Self:
@@ -131,6 +139,8 @@ class Bus:
         if creds:
             sign_in = {"user_credentials" if creds.suffix == ".creds" else "nkeys_seed": str(creds)}
         try:
+            if self.address.ca:
+                sign_in["tls"] = ssl.create_default_context(cafile=self.address.ca)
             await self.client.connect(
                 url,
                 allow_reconnect=False,
@@ -158,6 +168,14 @@ class Bus:
         with suppress(OSError, nats.errors.Error, TimeoutError, AssertionError):
             async with asyncio.timeout(1):
                 await self.client.close()
+
+    async def drain(self) -> None:
+        self.draining = True
+        with self._errors():
+            await asyncio.gather(*(subscription.drain() for subscription in self.intakes))
+            while self.unfinished:
+                await asyncio.sleep(0.005)
+            await self.client.flush()
 
     async def __aenter__(self) -> Self:
         return self

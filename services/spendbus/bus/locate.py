@@ -14,7 +14,7 @@ from spendbus.settings import Site
 async def connect(site: Site, role: Role) -> Bus:
     """In a cluster the role is whatever SPENDBUS_NATS_CREDS grants."""
     if site.nats_url:
-        return await Bus.connect(Address(site.nats_url, site.nats_creds))
+        return await Bus.connect(Address(site.nats_url, site.nats_creds, site.nats_ca))
     creds = creds_path(embedded.Folder(site.home).path, role)
     # The embedded bus may be on its way out, idle or replaced, just as we find it.
     retry = retry_if_exception_type(_Leaving)

@@ -73,11 +73,16 @@ class _Puller:
 async def consume(bus: Bus, stream: str, consumer: str, *, lasting: bool = True) -> AsyncGenerator[list[Delivery]]:
     """A consumer's messages, for ever. A batch is whatever has arrived, so none waits for another."""
     puller = _Puller(bus, stream, consumer)
-    await bus.subscribe(puller.inbox, puller.hear)
+    bus.intakes.append(await bus.subscribe(puller.inbox, puller.hear))
     expires_at_s = 0.0
     while True:
         if puller.deliveries:
+            bus.unfinished.add(puller)
             yield puller.take()
+            if not puller.deliveries:
+                bus.unfinished.discard(puller)
+        elif bus.draining:
+            await puller.wait(_POLL_S)
         elif puller.owed <= 0 or time.monotonic() >= expires_at_s:
             if not lasting and (puller.owed > 0 or puller.status not in ("", "408")):
                 raise BusError(f"NATS at {bus.address} broke off sending {stream}")  # The consumer may be gone.

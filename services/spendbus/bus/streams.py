@@ -54,6 +54,7 @@ _STREAMS: dict[str, dict[str, Any]] = {
     RECEIPTS: {"subjects": [f"{subjects.RECEIPTS}.*.*"], "max_msgs_per_subject": 1},
     RUNNING: {"subjects": [f"{subjects.RUNNING}.*"], "retention": "workqueue", "max_msgs_per_subject": 1},
 }
+ALL = tuple(_STREAMS)
 
 
 def consumer_name(service: str, partition: int) -> str:
@@ -69,12 +70,20 @@ def consumers(service: str) -> list[tuple[str, str, str]]:
     return [(stream, consumer_name(service, each), f"{root}.{each}.{tail}") for each in range(subjects.PARTITIONS)]
 
 
-async def provision(bus: Bus, replicas: int | None = None) -> None:
-    """Make what is missing. What exists keeps its data, and its replicas unless a number is given."""
+async def provision(bus: Bus, replicas: int | None = None, retention_s: float | None = None) -> None:
+    """Make what is missing. What exists keeps its data, and its replicas and retention unless they are given.
+
+    A retention of 0 is for ever. It covers events and saved state; snapshots, pools and decisions are always kept.
+    """
     default_replicas = 3 if bus.client._server_info.get("cluster") else 1
     try:
         for name, config in _STREAMS.items():
             wanted = {"name": name, "storage": "file", **config}
+            if retention_s is not None and name in (EVENTS, STATE):
+                wanted |= {
+                    "max_age": int(retention_s * 1e9),
+                    "duplicate_window": int(min(retention_s or 120, 120) * 1e9),
+                }
             try:
                 await bus.api(f"STREAM.CREATE.{name}", wanted | {"num_replicas": replicas or default_replicas})
             except Refused as refusal:
@@ -116,7 +125,8 @@ async def provision_webhooks(bus: Bus, ack_wait_s: int, at_once: int) -> None:
 
 async def lag(bus: Bus, service: str) -> int:
     """The messages that a service has yet to finish."""
-    infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in consumers(service)]
+    names = consumers(service) + ([(BUDGETS, CHANGES, "")] if service == "policy" else [])
+    infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in names]
     return sum(info["num_pending"] + info["num_ack_pending"] for info in infos)
 
 

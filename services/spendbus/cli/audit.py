@@ -69,6 +69,8 @@ def _print_replay(result: Replay) -> None:
         _print_some(("PROBLEM", "BUDGET", "RUN", "SEQ", "DETAIL"), list(map(_problem_row, result.problems)), (3,))
     if result.rebuilt:
         print(f"Rebuilt {result.rebuilt.snapshots:,} snapshots and {result.rebuilt.pools:,} pools.")
+    if result.expired_runs:
+        print(f"{result.expired_runs:,} runs are past the retention: counted from their snapshots, and not checked.")
     set_aside = f", {result.set_aside:,} set aside" if result.set_aside else ""
     counts = f"{result.events:,} events{set_aside}, {result.runs:,} runs, ${result.cost_usd:,.6f}"
     print(f"{counts}: {len(result.problems) or 'no'} problems")

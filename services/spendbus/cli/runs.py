@@ -56,7 +56,10 @@ async def show(run: str, /, *, json: bool = False) -> None:
         return print_json(msgspec.to_builtins(outcome) | {"timeline": steps})
     print_table(None, _facts(outcome))
     print()
-    print_timeline(outcome, steps)
+    if steps:
+        print_timeline(outcome, steps)
+    else:
+        print("Its events are past the retention, so there is no timeline.")
     if outcome.saved_state is not None:
         print(f"\nSaved state:\n{inert(outcome.saved_state, lines=True)}")
     return None

@@ -7,7 +7,7 @@ import msgspec
 from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import UnknownRun
-from spendbus.ledger.fold import fold
+from spendbus.ledger.fold import annotate, evolve, fold
 from spendbus.ledger.intake import take_in
 from spendbus_events import codec, subjects
 from spendbus_events.runs import Numbered, RunEvent, StateText
@@ -80,17 +80,39 @@ async def history(bus: Bus, run_id: str) -> list[tuple[int, RunEvent]]:
                     continue  # The projector has set it aside.
                 if isinstance(event, RunEvent):
                     events.append((delivery.position, event))
-    if not events:
-        raise UnknownRun(run_id)
     return events
 
 
 async def refolded(bus: Bus, run_id: str) -> Snapshot:
     """From the run's events, however far behind the ledger is."""
+    return (await with_events(bus, run_id))[0]
+
+
+async def with_events(bus: Bus, run_id: str) -> tuple[Snapshot, list[RunEvent]]:
+    """Where a retention has removed the run's first events, its snapshot stands in for them and none are given."""
     events = await history(bus, run_id)
+    numbered = [(position, event) for position, event in events if isinstance(event, Numbered)]
+    if all(event.seq != 1 for _, event in numbered) and (base := await _expired(bus, run_id)):
+        for position, event in sorted(numbered, key=lambda each: each[1].seq):
+            if event.seq > base.last_seq:
+                evolve(base, event)
+            base.position = max(base.position, position)
+        for _, control in events:
+            if not isinstance(control, Numbered):
+                annotate(base, control)
+        return base, []
+    if not events:
+        raise UnknownRun(run_id)
     snapshot = fold(event for _, event in events)
-    snapshot.position = max((position for position, event in events if isinstance(event, Numbered)), default=0)
-    return snapshot
+    snapshot.position = numbered[-1][0] if numbered else 0
+    return snapshot, [event for _, event in events]
+
+
+async def _expired(bus: Bus, run_id: str) -> Snapshot | None:
+    if not subjects.is_run_id(run_id) or (await streams.state(bus, streams.EVENTS))["first_seq"] <= 1:
+        return None
+    [stored] = await bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id)])
+    return run if stored and (run := readable(run_id, stored.data)) and run.start else None
 
 
 async def saved_states(bus: Bus, run_ids: Sequence[str]) -> list[str | None]:

@@ -22,6 +22,8 @@ class Step(Struct, frozen=True):
 
 
 def timeline(events: Sequence[RunEvent]) -> list[Step]:
+    if not events:
+        return []
     decisions = decide(fold(events))
     numbered = sorted((event for event in events if isinstance(event, Numbered)), key=lambda event: event.seq)
     run = blank(events[0])

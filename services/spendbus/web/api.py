@@ -20,7 +20,6 @@ from starlette.staticfiles import StaticFiles
 from spendbus import operate
 from spendbus.errors import BusError, SettingsError, UnknownRun
 from spendbus.ledger import store
-from spendbus.ledger.fold import fold
 from spendbus.ledger.timeline import timeline
 from spendbus.outcome import outcome_of
 from spendbus.policy.standing import status_of
@@ -81,13 +80,13 @@ class _Api:
         return _json({"runs": [outcome_of(run, None) for run in shown.values() if run], "next_cursor": cursor})
 
     async def run(self, request: Request) -> Response:
-        events = [event for _, event in await store.history(self._feed.link[0], request.path_params["run_id"])]
+        run, events = await store.with_events(self._feed.link[0], request.path_params["run_id"])
         steps = timeline(events)
         every = 1 + len(steps) // _MOST_STEPS
         steps = [
             step for index, step in enumerate(steps) if step.kind != "spend" or (len(steps) - 1 - index) % every == 0
         ]
-        return _json(msgspec.to_builtins(outcome_of(fold(events), None)) | {"timeline": steps})
+        return _json(msgspec.to_builtins(outcome_of(run, None)) | {"timeline": steps})
 
     async def abort(self, request: Request) -> Response:
         bus, run_id = self._feed.link[0], request.path_params["run_id"]

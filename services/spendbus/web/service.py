@@ -46,10 +46,12 @@ async def run(
         services.insert(0, serve.Service("webhooks", Webhooks(endpoint).start))
     app = application(feed, access, [Route("/metrics", metrics.page)])
     server = _Server(uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=2, ws="none"))
-    ready = asyncio.Event()
+    ready, began = asyncio.Event(), False
 
     async def serve_http() -> None:
+        nonlocal began
         await ready.wait()
+        began = True
         on_ready(url)
         await server.serve([listener])
 
@@ -59,6 +61,6 @@ async def run(
     finally:
         server.should_exit = True
         feed.dismiss_viewers()
-        if ready.is_set():
+        if began:
             await http
         http.cancel()
