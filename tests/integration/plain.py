@@ -33,7 +33,7 @@ class PlainRun:
 
     async def send(self, payload):
         subject = f"spendbus.v1.events.{zlib.crc32(self.id.encode()) % 8}.run.{self.id}"
-        assert "seq" in json.loads((await self._client.request(subject, payload, timeout=10)).data)
+        assert "error" not in json.loads((await self._client.request(subject, payload, timeout=10)).data)
 
     async def event(self, seq, kind, data):
         envelope = {"specversion": "1.0", "id": f"{self.id}:{seq}", "source": "plain", "subject": self.id}

@@ -23,7 +23,7 @@ class Cluster:
         websocket = f"127.0.0.1:{websocket_port}"
         self.websocket_url = f"ws://{websocket}"
         config = accounts.server_config(accounts.public_keys(folder), folder, f"127.0.0.1:{self.port}", websocket)
-        # No role may damage a stream, so tests that need to have a user of their own.
+        # No role may purge a stream, so tests that need to have a user of their own.
         (folder / "admin").mkdir()
         config["accounts"]["SPENDBUS"]["users"].append({"nkey": accounts.public_keys(folder / "admin")["operator"]})
         (folder / "admin/operator.nk").rename(self.creds("admin"))

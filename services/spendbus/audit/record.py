@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import SettingsError
-from spendbus.ledger.intake import MAX_AHEAD_S, take_in
+from spendbus.ledger.intake import MAX_AHEAD_S, MAX_EVENT_BYTES, take_in
 from spendbus_events import codec, subjects
 from spendbus_events.envelope import Envelope
 from spendbus_events.runs import Numbered
@@ -89,6 +89,7 @@ async def stored_events(
                     if (
                         run_on.get(subject) == event.subject
                         and isinstance(event, Numbered)
+                        and len(data) <= MAX_EVENT_BYTES
                         and 0 <= event.time.timestamp() <= stored_at_s + MAX_AHEAD_S
                     ):
                         positions[event.subject] = position

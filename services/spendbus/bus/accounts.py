@@ -33,14 +33,15 @@ _SERVICES_SEND = [
     *("$JS.ACK.>", "_INBOX.>", "_R_.>"),
 ]
 _SERVICES_HEAR = [f"{root}.>" for root in (subjects.ASK, subjects.QUERY, subjects.HEALTH, subjects.LIVE)]
-# An operator can also run agents, import and rebuild. Nobody can delete or purge a stream.
+# An operator can also run agents, import, rebuild and restore.
 _OPERATORS_SEND = [
     *_READ,
     *_DERIVED,
     *_CONTROL,
     *_RUNNERS_SEND,
     *_DASHBOARDS_SEND,
-    *(f"$JS.API.STREAM.{verb}.*" for verb in ("CREATE", "UPDATE")),
+    *(f"$JS.API.STREAM.{verb}.*" for verb in ("CREATE", "UPDATE", "DELETE", "SNAPSHOT", "RESTORE")),
+    "$JS.SNAPSHOT.>",
     f"$JS.API.STREAM.MSG.DELETE.{streams.SNAPSHOTS}",
     f"{subjects.DECISIONS}.*.budget.>",
     f"{subjects.HEALTH}.*",
@@ -96,7 +97,7 @@ def server_config(keys: dict[Role, str], store: Path, listen: str, websocket: st
     return {
         "listen": listen,
         **({"websocket": {"listen": websocket, "no_tls": True}} if websocket else {}),
-        "max_payload": 32 * streams.MAX_EVENT_BYTES,
+        "max_payload": 4 * streams.MAX_MESSAGE_BYTES,
         # By default the server syncs every two minutes, and a power cut loses what it acknowledged in between.
         "jetstream": {"store_dir": str(store), "sync_interval": "always"},
         "accounts": accounts(keys),

@@ -21,13 +21,13 @@ SERVICES = ("ledger", "policy")
 WATCH = "watch"
 CHANGES = "changes"
 WEBHOOKS = "webhooks"
-MAX_EVENT_BYTES = 128 * 1024
+MAX_MESSAGE_BYTES = 1024 * 1024
 _ACK_WAIT_S = 2
 _NAME_IN_USE = 10058
 
 _RECORD = {"deny_delete": True, "deny_purge": True, "allow_rollup_hdrs": False, "discard": "new"}
 _STREAMS: dict[str, dict[str, Any]] = {
-    EVENTS: {"subjects": [f"{subjects.EVENTS}.>"], "max_msg_size": MAX_EVENT_BYTES, **_RECORD},
+    EVENTS: {"subjects": [f"{subjects.EVENTS}.>"], "max_msg_size": MAX_MESSAGE_BYTES, **_RECORD},
     # JSON spells a control character in six bytes.
     STATE: {"subjects": [f"{subjects.STATE}.*"], "max_msg_size": 7 * MAX_STATE_BYTES, **_RECORD},
     DECISIONS: {

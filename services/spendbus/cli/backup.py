@@ -1,0 +1,27 @@
+"""`spendbus backup` and `restore`."""
+
+from pathlib import Path
+
+from spendbus.bus import backup as backups
+from spendbus.cli.output import say
+from spendbus.operate import operator_bus
+
+
+async def backup(folder: Path, /) -> None:
+    """Copy all that the bus holds, saved state included, while runs go on.
+
+    Args:
+        folder: A new folder for the backup.
+    """
+    async with operator_bus() as bus:
+        say(f"Backed up {await backups.back_up(bus, folder):,} events to {folder}.")
+
+
+async def restore(folder: Path, /) -> None:
+    """Load a backup into a bus that has never been used.
+
+    Args:
+        folder: The backup.
+    """
+    async with operator_bus() as bus:
+        say(f"Restored {await backups.restore(bus, folder):,} events. Restart any web service that is running.")
