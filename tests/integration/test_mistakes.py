@@ -66,6 +66,7 @@ async def test_a_server_that_is_too_old(empty_home):
 
 @pytest.mark.anyio
 async def test_an_unprovisioned_server(tmp_path, monkeypatch):
+    monkeypatch.setattr("spendbus.runner.lease.ADMISSION_S", 1)  # nats-server 2.10 tells a runner by silence alone.
     bare = Cluster(tmp_path / "cluster")
     try:
         bare.start("nats")

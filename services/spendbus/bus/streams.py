@@ -1,5 +1,6 @@
 """The streams and durable consumers, and how they are made."""
 
+from datetime import datetime
 from typing import Any
 
 from spendbus.bus.connection import Bus, NoResponders, Refused
@@ -127,7 +128,7 @@ async def lag(bus: Bus, service: str) -> int:
     """The messages that a service has yet to finish."""
     names = consumers(service) + ([(BUDGETS, CHANGES, "")] if service == "policy" else [])
     infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in names]
-    return sum(info["num_pending"] + info["num_ack_pending"] for info in infos)
+    return sum(map(_unfinished, infos))
 
 
 async def state(bus: Bus, stream: str) -> dict[str, Any]:
@@ -139,7 +140,15 @@ async def state(bus: Bus, stream: str) -> dict[str, Any]:
 async def folded_up_to(bus: Bus, position: int) -> bool:
     """Whether the ledger has finished with every event up to this position."""
     infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in consumers("ledger")]
-    return all(
-        info["ack_floor"]["stream_seq"] >= position or not info["num_pending"] + info["num_ack_pending"]
-        for info in infos
-    )
+    return all(info["ack_floor"]["stream_seq"] >= position or not _unfinished(info) for info in infos)
+
+
+def _unfinished(info: dict[str, Any]) -> int:
+    """After a crash, nats-server 2.10 can count a replaced snapshot as unacknowledged for ever.
+
+    A real one would have been delivered again by now, since a service is waiting for messages.
+    """
+    now = datetime.fromisoformat(info["ts"])
+    delivered = datetime.fromisoformat(info["delivered"].get("last_active") or info["ts"])
+    phantom = info["num_waiting"] and (now - delivered).total_seconds() > 3 * _ACK_WAIT_S
+    return int(info["num_pending"] + (0 if phantom else info["num_ack_pending"]))

@@ -57,7 +57,8 @@ class Lease:
                     return _ending(self._grant) if self._grant.verdict == "refuse" else None
             except BusError as error:
                 if time.monotonic() - began_s > ADMISSION_S:
-                    raise BusError(f"the policy service does not answer ({error}); see `spendbus status`") from error
+                    advice = "see `spendbus status`, or on a new bus run `spendbus provision`"
+                    raise BusError(f"the policy service does not answer ({error}); {advice}") from error
                 if not warned:
                     if isinstance(error, NoResponders):
                         await self._link.check_provisioned()
