@@ -39,14 +39,16 @@ def on_termination() -> asyncio.Event:
 async def serve(
     services: Sequence[Service], connect: Callable[[], Awaitable[Bus]], stopping: asyncio.Event, ready: asyncio.Event
 ) -> None:
-    """Until `stopping` is set. A bus that fails before the services first ran is an error; later it is waited for.
+    """Until `stopping` is set. A bus that fails before the services first ran is an error, unless it is a cluster
+    between leaders; later it is waited for.
 
     `ready` is set for as long as they are at work.
     """
     last_trouble, served = "", False
     while not stopping.is_set():
+        bus = None
         try:
-            async with await connect() as bus:
+            async with (bus := await connect()):
                 loops = await _start(services, bus)
                 logger().info("serving", services=[each.name for each in services], nats_url=str(bus.address))
                 ready.set()
@@ -57,7 +59,7 @@ async def serve(
                 finally:
                     ready.clear()
         except BusError as error:
-            if not served:
+            if not served and not (bus and bus.may_pass(error)):
                 raise
             if str(error) != last_trouble:
                 logger().warning("bus_unavailable", error=(last_trouble := str(error)))

@@ -27,8 +27,10 @@ TIMEOUT_S = 5.0
 
 _WRONG_LAST_SEQUENCE = 10071
 _WRITE_IN_PROGRESS = 10164
-_NO_MESSAGE = 10037
+NO_MESSAGE = 10037
 _NO_STREAM = 10059
+# JetStream is unavailable, no peers to place on, a stream or consumer is offline, or an earlier write is under way.
+_ELECTION_CODES = (10008, 10005, 10118, 10119, 10158)
 NOT_PROVISIONED = "run `spendbus provision` first"
 
 
@@ -66,6 +68,10 @@ class Refused(BusError):
 
 class NoResponders(BusError):
     pass
+
+
+class Unanswered(BusError):
+    """The request may or may not have taken effect."""
 
 
 class _Problem(msgspec.Struct):
@@ -162,6 +168,15 @@ class Bus:
         with self._errors():
             await self.client.subscribe(f"{self._inbox}.*.*", cb=self._on_reply)
 
+    @property
+    def clustered(self) -> bool:
+        return bool(self.client._server_info.get("cluster"))
+
+    def may_pass(self, error: BusError) -> bool:
+        """Whether this is how a cluster answers while it elects a leader."""
+        electing = isinstance(error, Refused) and error.code in _ELECTION_CODES
+        return self.clustered and (electing or isinstance(error, Unanswered | NoResponders))
+
     async def close(self) -> None:
         self._fail_exchanges(self._lost())
         self.closed.set()
@@ -206,7 +221,7 @@ class Bus:
         replies = await self._exchange([(api, msgspec.json.encode({"last_by_subj": each}), None) for each in subjects])
         found: list[Stored | None] = []
         for answer in map(_decode_answer, replies):
-            if answer.error and answer.error.err_code != _NO_MESSAGE:
+            if answer.error and answer.error.err_code != NO_MESSAGE:
                 raise Refused(api, answer.error.err_code, answer.error.description)
             message = answer.message
             found.append(Stored(message.seq, base64.b64decode(message.data)) if message else None)
@@ -249,7 +264,7 @@ class Bus:
                         await self.client.publish(subject, data, f"{self._inbox}.{number}.{index}", headers)
                 await exchange.done
         except TimeoutError:
-            raise BusError(f"NATS at {self.address} did not answer {requests[0][0]} in {timeout_s:g} s") from None
+            raise Unanswered(f"NATS at {self.address} did not answer {requests[0][0]} in {timeout_s:g} s") from None
         finally:
             del self._exchanges[number]
             if not exchange.done.cancel() and not exchange.done.cancelled():
@@ -283,7 +298,7 @@ class Bus:
                 exchange.done.set_exception(error)
 
     def _lost(self, cause: object = "closed") -> BusError:
-        return BusError(f"lost the connection to NATS at {self.address} ({cause})")
+        return Unanswered(f"lost the connection to NATS at {self.address} ({cause})")
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
-from spendbus.bus.connection import TIMEOUT_S, Bus
+from spendbus.bus.connection import NO_MESSAGE, TIMEOUT_S, Bus, Refused
 from spendbus.errors import BusError
 
 BATCH = 1000
@@ -107,6 +107,9 @@ async def read(
     bus: Bus, stream: str, subject: str, *, from_position: int = 1, since: datetime | None = None
 ) -> AsyncGenerator[list[Delivery]]:
     """What a stream holds on a subject, in order, until the reader has caught up."""
+    # In a cluster the reader may land on a replica that lags, so the leader says how far it must get.
+    due = await _last_position(bus, stream, subject, since) if bus.clustered else 0
+    reached, count, moved_at_s = from_position - 1, 0, time.monotonic()
     name = await _reader(bus, stream, subject, from_position, since, idle_s=300)
     puller = _Puller(bus, stream, name)
     subscription = await bus.subscribe(puller.inbox, puller.hear)
@@ -120,10 +123,18 @@ async def read(
             if status not in ("", "404", "408"):
                 raise BusError(f"NATS at {bus.address} broke off reading {stream} (status {status}); try again")
             if batch:  # The server fills the next batch while the caller works on this one.
+                reached, count = batch[-1].position, count + len(batch)
+                _check_count(bus, stream, batch[-1], count)
                 await puller.request(no_wait=True)
                 yield batch
-            else:
+                moved_at_s = time.monotonic()
+            elif reached >= due or reached >= await _last_position(bus, stream, subject, since):
                 return
+            elif time.monotonic() - moved_at_s > TIMEOUT_S:
+                raise BusError(f"a replica of {stream} at {bus.address} is behind its leader; try again")
+            else:
+                await asyncio.sleep(0.02)
+                await puller.request(no_wait=True)
     finally:
         if not bus.closed.is_set():
             await subscription.unsubscribe()
@@ -136,10 +147,24 @@ async def follow(bus: Bus, stream: str, subject: str, *, from_position: int) -> 
     count = 0
     async for batch in consume(bus, stream, name, lasting=False):
         count += len(batch)
-        tokens = batch[-1].reply.split(".")
-        if int(tokens[6 if len(tokens) == 9 else 8]) != count:
-            raise BusError(f"NATS at {bus.address} dropped messages of {stream}")
+        _check_count(bus, stream, batch[-1], count)
         yield batch
+
+
+def _check_count(bus: Bus, stream: str, last: Delivery, count: int) -> None:
+    tokens = last.reply.split(".")
+    if int(tokens[6 if len(tokens) == 9 else 8]) != count:
+        raise BusError(f"NATS at {bus.address} dropped messages of {stream}")
+
+
+async def _last_position(bus: Bus, stream: str, subject: str, since: datetime | None) -> int:
+    try:
+        message = (await bus.api(f"STREAM.MSG.GET.{stream}", {"last_by_subj": subject or ">"}))["message"]
+    except Refused as refusal:
+        if refusal.code != NO_MESSAGE:
+            raise
+        return 0
+    return 0 if since and datetime.fromisoformat(message["time"]) < since else int(message["seq"])
 
 
 async def _reader(bus: Bus, stream: str, subject: str, from_position: int, since: datetime | None, idle_s: int) -> str:

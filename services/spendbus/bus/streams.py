@@ -1,5 +1,7 @@
 """The streams and durable consumers, and how they are made."""
 
+import asyncio
+import time
 from datetime import datetime
 from typing import Any
 
@@ -25,6 +27,7 @@ WEBHOOKS = "webhooks"
 MAX_MESSAGE_BYTES = 1024 * 1024
 _ACK_WAIT_S = 2
 _NAME_IN_USE = 10058
+_ELECTION_S = 60
 
 _RECORD = {"deny_delete": True, "deny_purge": True, "allow_rollup_hdrs": False, "discard": "new"}
 _STREAMS: dict[str, dict[str, Any]] = {
@@ -76,7 +79,7 @@ async def provision(bus: Bus, replicas: int | None = None, retention_s: float | 
 
     A retention of 0 is for ever. It covers events and saved state; snapshots, pools and decisions are always kept.
     """
-    default_replicas = 3 if bus.client._server_info.get("cluster") else 1
+    default_replicas = 3 if bus.clustered else 1
     try:
         for name, config in _STREAMS.items():
             wanted = {"name": name, "storage": "file", **config}
@@ -86,13 +89,13 @@ async def provision(bus: Bus, replicas: int | None = None, retention_s: float | 
                     "duplicate_window": int(min(retention_s or 120, 120) * 1e9),
                 }
             try:
-                await bus.api(f"STREAM.CREATE.{name}", wanted | {"num_replicas": replicas or default_replicas})
+                await _patiently(bus, f"STREAM.CREATE.{name}", wanted | {"num_replicas": replicas or default_replicas})
             except Refused as refusal:
                 if refusal.code != _NAME_IN_USE:
                     raise
-                present = (await bus.api(f"STREAM.INFO.{name}"))["config"]
-                await bus.api(
-                    f"STREAM.UPDATE.{name}", present | wanted | ({"num_replicas": replicas} if replicas else {})
+                present = (await _patiently(bus, f"STREAM.INFO.{name}"))["config"]
+                await _patiently(
+                    bus, f"STREAM.UPDATE.{name}", present | wanted | ({"num_replicas": replicas} if replicas else {})
                 )
     except NoResponders as error:
         raise BusError(f"NATS at {bus.address} has no JetStream for these credentials; turn it on") from error
@@ -109,7 +112,19 @@ async def provision(bus: Bus, replicas: int | None = None, retention_s: float | 
             "ack_wait": _ACK_WAIT_S * 10**9,
             "max_ack_pending": -1 if name == WATCH else 4000,
         }
-        await bus.api(f"CONSUMER.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+        await _patiently(bus, f"CONSUMER.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+
+
+async def _patiently(bus: Bus, name: str, body: object = None) -> dict[str, Any]:
+    """A cluster that has just started has no leader yet."""
+    deadline_s = time.monotonic() + _ELECTION_S
+    while True:
+        try:
+            return await bus.api(name, body)
+        except BusError as error:
+            if not bus.may_pass(error) or bus.closed.is_set() or time.monotonic() > deadline_s:
+                raise
+        await asyncio.sleep(0.25)
 
 
 async def provision_webhooks(bus: Bus, ack_wait_s: int, at_once: int) -> None:

@@ -1,13 +1,14 @@
 """A runner's link to the bus: it empties the outbox and hears decisions, through any number of outages."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import Any, Protocol
 
 import msgspec
 
 from spendbus.bus import locate
-from spendbus.bus.connection import NOT_PROVISIONED, Bus, NoResponders, Write
+from spendbus.bus.connection import NOT_PROVISIONED, Bus, NoResponders, Unanswered, Write
 from spendbus.errors import BusError, SettingsError, SpendbusError, UnknownRun
 from spendbus.log import logger
 from spendbus.runner import outbox
@@ -20,6 +21,7 @@ from spendbus_events.envelope import Envelope
 
 PULSE_S = 5.0
 FLUSH_S = 10.0
+START_S = 30.0
 _RETRY_S = 0.25
 _NO_POSITION = 2**62
 _LEASE_ANSWER_S = 2.0
@@ -65,13 +67,23 @@ class Link:
             if self._bus:
                 subject, body = f"{subjects.ASK}.lease.{self._run_id}", msgspec.json.encode(request)
                 return msgspec.json.decode(await self._bus.ask(subject, body, _LEASE_ANSWER_S), type=Grant)
+        except Unanswered:
+            if self._task is None and self._bus:  # Its server may be the one that is cut off.
+                await self._bus.close()
+            raise
         except (TimeoutError, msgspec.DecodeError):
             pass
         raise BusError("the bus does not answer")
 
     async def check_provisioned(self) -> None:
-        """A runner may not list streams, so it tries a write that any stream refuses."""
+        """A runner may not list streams, so it tries a write that any stream refuses.
+
+        In a cluster that proves nothing, since a stream between leaders does not answer either.
+        """
         assert self._bus
+        if self._bus.clustered:
+            await self._bus.close()  # Another server may reach the policy service.
+            return
         try:
             await self._bus.append([Write(subjects.history(self._run_id, "run"), b"", after=_NO_POSITION)])
         except NoResponders as error:
@@ -102,10 +114,24 @@ class Link:
         self._outbox = outbox.Outbox.create(self._site, self._run_id)
         self._outbox.add(started)
         try:
-            await self._outbox.deliver(self._bus, 1)
+            await self._deliver_start(self._outbox, self._bus)
         finally:
             self._outbox.unacknowledged.clear()
         self._task = asyncio.create_task(self._stay_linked())
+
+    async def _deliver_start(self, box: outbox.Outbox, bus: Bus) -> None:
+        """A cluster gets the time to elect a leader."""
+        deadline_s, clustered = time.monotonic() + START_S, bus.clustered
+        while True:
+            try:
+                if bus.closed.is_set():
+                    bus = self._bus = await self._connect()
+                return await box.deliver(bus, 1)
+            except BusError as error:
+                if not (clustered and (bus.closed.is_set() or bus.may_pass(error))) or time.monotonic() > deadline_s:
+                    raise
+            await bus.close()
+            await asyncio.sleep(_RETRY_S)
 
     def add(self, event: Envelope) -> None:
         assert self._outbox

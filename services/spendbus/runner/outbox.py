@@ -72,7 +72,8 @@ class Outbox:
             try:
                 await bus.append(batch)
             except NoResponders as error:
-                raise BusError(f"NATS at {bus.address} has no spendbus streams; {NOT_PROVISIONED}") from error
+                lacks = "no leader for its events, or no" if bus.clustered else "no"
+                raise NoResponders(f"NATS at {bus.address} has {lacks} spendbus streams; {NOT_PROVISIONED}") from error
             del self.unacknowledged[: len(batch)]
             count -= len(batch)
 
