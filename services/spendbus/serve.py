@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spendbus.bus import streams
-from spendbus.bus.connection import Bus
+from spendbus.bus.connection import Bus, ClusterDown
 from spendbus.errors import BusError
 from spendbus.ledger import projector
 from spendbus.log import logger
@@ -40,7 +40,7 @@ async def serve(
     services: Sequence[Service], connect: Callable[[], Awaitable[Bus]], stopping: asyncio.Event, ready: asyncio.Event
 ) -> None:
     """Until `stopping` is set. A bus that fails before the services first ran is an error, unless it is a cluster
-    between leaders; later it is waited for.
+    that is down or between leaders; later it is waited for.
 
     `ready` is set for as long as they are at work.
     """
@@ -59,7 +59,7 @@ async def serve(
                 finally:
                     ready.clear()
         except BusError as error:
-            if not served and not (bus and bus.may_pass(error)):
+            if not (served or isinstance(error, ClusterDown) or (bus and bus.may_pass(error))):
                 raise
             if str(error) != last_trouble:
                 logger().warning("bus_unavailable", error=(last_trouble := str(error)))

@@ -179,6 +179,8 @@ def main():
     deployment = Deployment(folder, network, arguments.seed)
     try:
         problems = asyncio.run(_play(deployment, faults.plan(arguments.seed, arguments.faults)))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        return 130
     finally:
         deployment.kill(*deployment.processes)
         network.close()

@@ -31,6 +31,7 @@ NO_MESSAGE = 10037
 _NO_STREAM = 10059
 # JetStream is unavailable, no peers to place on, a stream or consumer is offline, or an earlier write is under way.
 _ELECTION_CODES = (10008, 10005, 10118, 10119, 10158)
+_MISTAKES = (ssl.SSLError, FileNotFoundError, PermissionError)
 NOT_PROVISIONED = "run `spendbus provision` first"
 
 
@@ -68,6 +69,10 @@ class Refused(BusError):
 
 class NoResponders(BusError):
     pass
+
+
+class ClusterDown(BusError):
+    """The address lists several servers, and none of them could be reached."""
 
 
 class Unanswered(BusError):
@@ -162,7 +167,9 @@ class Bus:
         except Exception as error:  # A bad credentials file raises whatever its parser happens to.
             cause = str(self._last_error or error) or type(self._last_error or error).__name__
             advice = "check SPENDBUS_NATS_URL and SPENDBUS_NATS_CREDS"
-            raise BusError(f"cannot connect to NATS at {self.address} ({cause}); {advice}") from error
+            unreachable = isinstance(self._last_error, OSError) and not isinstance(self._last_error, _MISTAKES)
+            kind = ClusterDown if unreachable and "," in self.address.url else BusError
+            raise kind(f"cannot connect to NATS at {self.address} ({cause}); {advice}") from error
         server = self.client.connected_server_version
         check_version(f"{server.major}.{server.minor}.{server.patch}", str(self.address))
         with self._errors():
@@ -227,10 +234,12 @@ class Bus:
             found.append(Stored(message.seq, base64.b64decode(message.data)) if message else None)
         return found
 
-    async def api(self, name: str, body: object = None) -> dict[str, Any]:
+    async def api(self, name: str, body: object = None, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
         """A call of the JetStream API."""
         subject = f"$JS.API.{name}"
-        answer: dict[str, Any] = msgspec.json.decode(await self.ask(subject, msgspec.json.encode(body or {})))
+        answer: dict[str, Any] = msgspec.json.decode(
+            await self.ask(subject, msgspec.json.encode(body or {}), timeout_s)
+        )
         if error := answer.get("error"):
             raise Refused(subject, error.get("err_code", 0), error["description"])
         return answer

@@ -8,16 +8,18 @@ import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 from nats.aio.msg import Msg
 
-from spendbus.bus.connection import NO_MESSAGE, TIMEOUT_S, Bus, Refused
+from spendbus.bus.connection import NO_MESSAGE, TIMEOUT_S, Bus, Refused, Unanswered
 from spendbus.errors import BusError
 
 BATCH = 1000
 _POLL_S = 2
+_PLACEMENT_WAITS_S = (0.5, 1.0, 2.0)
 
 
 class Delivery(NamedTuple):
@@ -74,7 +76,7 @@ async def consume(bus: Bus, stream: str, consumer: str, *, lasting: bool = True)
     """A consumer's messages, for ever. A batch is whatever has arrived, so none waits for another."""
     puller = _Puller(bus, stream, consumer)
     bus.intakes.append(await bus.subscribe(puller.inbox, puller.hear))
-    expires_at_s = 0.0
+    expires_at_s, known_by_s = 0.0, time.monotonic() + (_POLL_S if bus.clustered else 0)
     while True:
         if puller.deliveries:
             bus.unfinished.add(puller)
@@ -84,7 +86,8 @@ async def consume(bus: Bus, stream: str, consumer: str, *, lasting: bool = True)
         elif bus.draining:
             await puller.wait(_POLL_S)
         elif puller.owed <= 0 or time.monotonic() >= expires_at_s:
-            if not lasting and (puller.owed > 0 or puller.status not in ("", "408")):
+            too_new = puller.status == "503" and time.monotonic() < known_by_s
+            if not lasting and not too_new and (puller.owed > 0 or puller.status not in ("", "408")):
                 raise BusError(f"NATS at {bus.address} broke off sending {stream}")  # The consumer may be gone.
             if puller.status not in ("", "408"):  # A leader change or a missing consumer: do not spin.
                 await asyncio.sleep(0.2)
@@ -109,8 +112,8 @@ async def read(
     """What a stream holds on a subject, in order, until the reader has caught up."""
     # In a cluster the reader may land on a replica that lags, so the leader says how far it must get.
     due = await _last_position(bus, stream, subject, since) if bus.clustered else 0
-    reached, count, moved_at_s = from_position - 1, 0, time.monotonic()
     name = await _reader(bus, stream, subject, from_position, since, idle_s=300)
+    reached, count, moved_at_s = from_position - 1, 0, time.monotonic()
     puller = _Puller(bus, stream, name)
     subscription = await bus.subscribe(puller.inbox, puller.hear)
     try:
@@ -120,6 +123,10 @@ async def read(
                 if not await puller.wait(TIMEOUT_S):
                     raise BusError(f"NATS at {bus.address} stopped sending {stream}; try again")
             batch, status = puller.take(), puller.status
+            if status == "503" and bus.clustered and not count and time.monotonic() - moved_at_s < TIMEOUT_S:
+                await asyncio.sleep(0.002)  # Word of the new consumer has yet to reach this server.
+                await puller.request(no_wait=True)
+                continue
             if status not in ("", "404", "408"):
                 raise BusError(f"NATS at {bus.address} broke off reading {stream} (status {status}); try again")
             if batch:  # The server fills the next batch while the caller works on this one.
@@ -177,5 +184,9 @@ async def _reader(bus: Bus, stream: str, subject: str, from_position: int, since
         "num_replicas": 1,
         "inactive_threshold": idle_s * 10**9,
     }
-    name: str = (await bus.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}))["name"]
-    return name
+    create = partial(bus.api, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
+    # A cluster may place it on a server that has just died. Each try draws again, and a spare one expires.
+    for wait_s in _PLACEMENT_WAITS_S if bus.clustered else ():
+        with suppress(Unanswered):
+            return str((await create(wait_s))["name"])
+    return str((await create())["name"])
