@@ -26,6 +26,7 @@ _COMMANDS = {
     "dashboard": ("dashboard:dashboard", "Serve the live page, its API and metrics."),
     "status": ("bus:status", "Show the bus, and each service's health and lag."),
     "stop": ("bus:stop", "Stop the embedded bus."),
+    "init": ("init:init", "Write the keys, certificates and configuration for a deployment."),
     "serve": ("bus:serve", "Run a service against the bus at SPENDBUS_NATS_URL."),
     "provision": ("bus:provision", "Make the streams and consumers. Safe to repeat."),
 }
