@@ -25,6 +25,8 @@ _COMMANDS = {
     "watch": ("watch:watch", "Follow runs and shared budgets as they spend."),
     "dashboard": ("dashboard:dashboard", "Serve the live page, its API and metrics."),
     "status": ("bus:status", "Show the bus, and each service's health and lag."),
+    "backup": ("backup:backup", "Copy all that the bus holds to a folder."),
+    "restore": ("backup:restore", "Load a backup into an empty bus."),
     "stop": ("bus:stop", "Stop the embedded bus."),
     "init": ("init:init", "Write the keys, certificates and configuration for a deployment."),
     "serve": ("bus:serve", "Run a service against the bus at SPENDBUS_NATS_URL."),
