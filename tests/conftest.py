@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -50,3 +51,8 @@ def cluster(tmp_path, monkeypatch):
         for name, value in running.environment("operator").items():
             monkeypatch.setenv(name, value)
         yield running
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,7 +1,6 @@
 import json
 import sqlite3
 from contextlib import closing
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,6 @@ import pytest
 from spendbus.audit.logs import read_logs, workers
 from spendbus.errors import SettingsError
 from spendbus.prices import ModelPrice, Prices
-from spendbus_events.usage import Tokens
 from tests.support.commands import spendbus_json
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -149,15 +147,6 @@ def test_a_stream_with_no_result_is_incomplete(tmp_path):
 def test_the_users_prices_apply(tmp_path, lines):
     assert costs(read(tmp_path, lines, prices=Prices(50))) == {"a": 0.009}
     assert costs(read(tmp_path, lines, prices=Prices(50, {MODEL: ModelPrice(input=1, output=1)}))) == {"a": 0.002}
-
-
-@pytest.mark.parametrize("model", [MODEL, "claude-opus-4-6", "claude-sonnet-4-5", "gpt-5", "gemini-2.5-pro"])
-@pytest.mark.parametrize("size", [5000, 300_000])
-def test_summed_tokens_cost_what_the_list_says(model, size):
-    tokens = Tokens(input=size, output=70, cache_read=300, cache_write_5m=20)
-    for at in (datetime(2026, 2, 20, tzinfo=UTC), datetime(2026, 12, 1, tzinfo=UTC)):
-        summed = Prices().cost_of_calls_nano_usd(model, tokens, int(at.timestamp()), context=tokens.context)
-        assert summed == Prices().cost(model, tokens, at=at).nano_usd
 
 
 @pytest.mark.parametrize("bad", ['{"type":"assistant","mess', "[1]", call("9", output=-1), call("9", output="7")])

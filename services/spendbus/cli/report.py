@@ -105,9 +105,13 @@ async def _runs(selection: Selection) -> AsyncIterator[list[Snapshot]]:
 
 
 def _repriced(spend: Spend, prices: Prices) -> Spend:
-    if (nano_usd := prices.cost_again_nano_usd(spend.model, spend.tokens, spend.provider)) is None:
-        return spend
-    return msgspec.structs.replace(spend, cost_nano_usd=nano_usd, estimated=True)
+    """A call's size is not kept, so list prices are those of a short context."""
+    if prices.discount_percent or prices.names(spend.model):
+        for provider in (spend.provider, None):
+            cost = prices.cost(spend.model, spend.tokens, provider=provider, at_s=spend.bucket_start_s, context=0)
+            if cost.nano_usd is not None:
+                return msgspec.structs.replace(spend, cost_nano_usd=cost.nano_usd, estimated=True)
+    return spend
 
 
 def _dimensions(text: str) -> list[str]:

@@ -89,8 +89,10 @@ class Lease:
         return "wait"
 
     def on_call_end(self) -> None:
-        if self._grant.shared and not self._grant.roomy:
-            self._due.set()
+        if self._grant.shared:
+            self._link.hurry()  # The next call will wait for this one's usage to be acknowledged.
+            if not self._grant.roomy:
+                self._due.set()
 
     def recall(self, budgets_revision: int | None = None) -> None:
         """Claim again, since something has changed; or only if the budgets have moved past this revision."""

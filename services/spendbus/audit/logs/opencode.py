@@ -134,5 +134,5 @@ def _spend(root: str, at_ms: int, model: _Model, tokens: Tokens, nano_usd: int, 
         cost = prices.cost(model.id, tokens, reported_nano_usd=nano_usd).nano_usd
         return Spend(root, at_s, model.id, tokens, cost, model.provider, recorded_nano_usd=nano_usd)
     # OpenCode records $0 for a model whose price it does not know.
-    cost = prices.cost_of_calls_nano_usd(model.id, tokens, at_s, context=tokens.context)
+    cost = prices.cost(model.id, tokens, at_s=at_s).nano_usd
     return Spend(root, at_s, model.id, tokens, cost, model.provider, {}, nano_usd or None, estimated=cost is not None)

@@ -12,7 +12,7 @@ from spendbus.prices import ModelPrice, Prices
 from spendbus_events.usage import Tokens
 
 _ROUNDING_NANO_USD = 1000
-_USUAL_PROPORTIONS = ModelPrice(input=3, output=15)
+_USUAL_PROPORTIONS = ModelPrice(input=3, output=15).rates
 _LIST = Prices()
 _NO_TOKENS = Tokens()
 
@@ -60,7 +60,9 @@ def _provider(model: str) -> str | None:
 def _estimated(name: str, call: Call, prices: Prices) -> Spend:
     five_minutes, at_s = call.cache_write - call.one_hour, bucket_of(call.at_s)
     tokens = Tokens(call.input, call.output, 0, call.cache_read, five_minutes, call.one_hour, call.searches)
-    nano_usd = prices.cost_of_calls_nano_usd(call.model, tokens, at_s, context=call.size, fast=call.fast)
+    nano_usd = prices.cost(
+        call.model, tokens, at_s=at_s, context=call.size, terms={"speed": "fast"} if call.fast else None
+    ).nano_usd
     known = nano_usd is not None
     provider = _provider(call.model)
     return Spend(name, at_s, call.model, tokens, nano_usd, provider, estimated=known, incomplete=call.streamed)
@@ -85,7 +87,7 @@ def _reconciled(name: str, calls: list[Call], rises: list[Rise], prices: Prices)
 
     costs = [_cost(rise, prices) for rise in rises]
     if any(missed := seen.beyond(recorded)):  # As when a process was killed before it wrote its total.
-        costs.append((prices.cost_of_calls_nano_usd(model, missed.tokens, parts[0][0]), True))
+        costs.append((prices.cost(model, missed.tokens, at_s=parts[0][0], context=0).nano_usd, True))
     known = [cost for cost, _ in costs if cost is not None]
     weights = [_USUAL_PROPORTIONS.cost_nano_usd(counts.tokens) or 1 for _, counts in parts]
     shares = zip(_shares(sum(known), weights), _shares(sum(r.nano_usd for r in rises), weights), strict=True)
@@ -100,15 +102,15 @@ def _reconciled(name: str, calls: list[Call], rises: list[Rise], prices: Prices)
 def _cost(rise: Rise, prices: Prices) -> tuple[int | None, bool]:
     """And whether it is an estimate."""
     model, tokens, at_s, basis = rise.model, rise.counts.tokens, bucket_of(rise.total.at_s), rise.usage.cost_basis
-    listed = _LIST.cost_of_calls_nano_usd(model, tokens, at_s)
+    listed = _LIST.cost(model, tokens, at_s=at_s, context=0).nano_usd
     # For a model that it does not know, the CLI's figure is a guess. Older versions do not say when.
     guessed = basis == "unknown" or (not basis and (rise.total.has_guess or (listed is None and rise.total.turn)))
     mispriced = False
     if listed is not None and rise.counts.one_hour and abs(listed - rise.nano_usd) > _ROUNDING_NANO_USD:
-        at_5m = _LIST.cost_of_calls_nano_usd(model, rise.counts._replace(one_hour=0).tokens, at_s) or 0
+        at_5m = _LIST.cost(model, rise.counts._replace(one_hour=0).tokens, at_s=at_s, context=0).nano_usd or 0
         mispriced = abs(at_5m - rise.nano_usd) <= _ROUNDING_NANO_USD
     if guessed or mispriced or prices.names(model):
-        return prices.cost_of_calls_nano_usd(model, tokens, at_s), True
+        return prices.cost(model, tokens, at_s=at_s, context=0).nano_usd, True
     contracted = basis != "list" if basis else rise.nano_usd < (listed or 0) - _ROUNDING_NANO_USD
     return prices.cost(model, tokens, reported_nano_usd=rise.nano_usd, contracted=contracted).nano_usd, False
 

@@ -69,7 +69,7 @@ def cost_nano_usd(card: Sequence[Rates], tokens: Tokens, *, as_opencode: bool = 
         cache_write_1h=rates.cache.write if as_opencode else None,
         web_searches=0 if as_opencode or not rates.input else None,
     )
-    return price.cost_nano_usd(tokens)
+    return price.rates.cost_nano_usd(tokens)
 
 
 class Tally:
