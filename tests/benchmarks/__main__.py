@@ -8,7 +8,21 @@ import structlog
 
 from tests.benchmarks.harness import show
 
-NAMES = ("audit", "dashboard", "holds", "holds_sdk", "logs", "opencode", "overhead", "shared", "shared_overshoot")
+NAMES = (
+    "audit",
+    "dashboard",
+    "holds",
+    "holds_sdk",
+    "logs",
+    "opencode",
+    "overhead",
+    "peers",
+    "pipeline",
+    "shared",
+    "shared_overshoot",
+    "sweep",
+    "soak",
+)
 
 
 def main() -> int:

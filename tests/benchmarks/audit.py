@@ -103,7 +103,7 @@ def from_file(folder):
 
 async def fill(cluster):
     """As the services would leave it. Their consumers are made again, past what is filled."""
-    async with await cluster.connect("service") as bus:
+    async with await cluster.connect("admin") as bus:
         consumers = [each for service in streams.SERVICES for each in streams.consumers(service)]
         configs = []
         for stream, name, _ in consumers:

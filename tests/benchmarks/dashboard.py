@@ -52,7 +52,7 @@ def measure():
 
 
 async def _fill(cluster):
-    async with await cluster.connect("operator") as bus:
+    async with await cluster.connect("admin") as bus:
         await _append(bus, (event for number in range(PAST_RUNS) for event in _past_run(number, 100)))
         await _settled(bus)
 
@@ -88,7 +88,7 @@ class _Fleet:
 
 
 async def _figures(cluster, web):
-    async with await cluster.connect("operator") as bus:
+    async with await cluster.connect("admin") as bus:
         await asyncio.to_thread(_set_budget, cluster)
         await (fleet := _Fleet(bus)).start()
         await _settled(bus)

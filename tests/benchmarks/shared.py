@@ -98,7 +98,7 @@ def _sync(cluster, interval):
 
 async def _fill(cluster, users, past_runs):
     """The services themselves open the budgets and count the runs."""
-    async with await cluster.connect("operator") as bus:
+    async with await cluster.connect("admin") as bus:
         await _append(bus, _changes(users))
         cluster.start(*streams.SERVICES)
         await _opened(bus)
