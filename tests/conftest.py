@@ -12,6 +12,7 @@ from tests.support.cluster import Cluster
 def _isolated(tmp_path_factory):
     """No test sees the machine's keys, agent folders or bus."""
     kept = without_accounts(os.environ)
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of some hundred commands would compile the package anew.
     os.environ.clear()
     os.environ.update(kept, HOME=str(tmp_path_factory.mktemp("user")))
 

@@ -21,6 +21,7 @@ class Resumable(Struct, frozen=True):
     known: bool
     state: str | None = None
     labels: dict[str, str] = {}
+    thread_cap_nano_usd: Limit | None = None
 
 
 class Admission(Struct, frozen=True, tag="admission"):
@@ -28,6 +29,8 @@ class Admission(Struct, frozen=True, tag="admission"):
 
     labels: Labels
     thread_cap_nano_usd: Limit | None = None
+    asked_at_s: float | None = None
+    """By the runner's clock, which decides the window that its spend belongs to."""
 
 
 class Claim(Struct, frozen=True, tag="claim"):

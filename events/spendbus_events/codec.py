@@ -56,6 +56,18 @@ def decode(data: bytes) -> Envelope:
     return event
 
 
+def readable(data: bytes) -> Envelope | None:
+    try:
+        return decode(data)
+    except Undecodable:
+        return None
+
+
+def decision_in(data: bytes) -> Decision | None:
+    """None for a kind that only a newer release knows."""
+    return event if isinstance(event := readable(data), Decision) else None
+
+
 def _bare(data: bytes, cause: Exception) -> Envelope:
     try:
         foreign = _decode_foreign(data)

@@ -37,6 +37,9 @@ class Limits(Struct, frozen=True, kw_only=True, gc=False):
     def hard_nano_usd(self) -> int:
         return percent_of(self.budget_nano_usd, 100 + self.grace_percent)
 
+    def steps_reached(self, nano_usd: int) -> int:
+        return sum(step <= nano_usd for step in self.steps_nano_usd)
+
     def limit_nano_usd(self, *, root: bool) -> int:
         """Subagents stop at the budget itself, which leaves the grace to the root."""
         return self.hard_nano_usd if root else self.budget_nano_usd

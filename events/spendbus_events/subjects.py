@@ -72,6 +72,10 @@ def pool(scope: Scope) -> str:
     return f"{POOLS}.{scope.name}.{'.'.join(scope_key(scope).rsplit('-', 1))}"
 
 
+def receipt(scope: Scope, run_id: str) -> str:
+    return f"{RECEIPTS}.{scope_key(scope)}.{run_id}"
+
+
 def of(event: Envelope) -> str:
     match event:
         case Numbered():

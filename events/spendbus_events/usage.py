@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import astuple
+
 from spendbus_events.envelope import Count, Data, Name
 from spendbus_events.money import NanoUsd
 
@@ -33,6 +35,10 @@ class Tokens(Data, frozen=True):
 
     def __sub__(self, other: "Tokens") -> "Tokens":
         return self._plus(other, -1)
+
+    def beyond(self, other: "Tokens") -> "Tokens":
+        """The difference, with no count below 0."""
+        return Tokens(*(max(0, count) for count in astuple(self - other)))
 
     def _plus(self, other: "Tokens", sign: int) -> "Tokens":
         return Tokens(

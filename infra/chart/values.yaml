@@ -49,7 +49,7 @@ runner:
   args: [run, Say hello, --budget, "1"]
   providerSecret: "" # Required: a Secret of yours with the provider's variables, such as ANTHROPIC_API_KEY.
   env: []
-  backoffLimit: 2 # Each retry is a new run, with a budget of its own.
+  backoffLimit: 0 # Each retry is a new run, with a budget of its own.
   resources:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {cpu: "2", memory: 2Gi}

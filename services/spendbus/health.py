@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import BusError
 from spendbus_events import subjects
@@ -41,9 +41,7 @@ async def status(bus: Bus, mode: str, websocket_url: str | None = None) -> Statu
         metrics_url=web_url and f"{web_url}/metrics",
         nats_url=str(bus.address),
         websocket_url=websocket_url,
-        services={
-            name: Service(bool(await _answer(bus, name)), await streams.lag(bus, name)) for name in streams.SERVICES
-        },
+        services={name: Service(bool(await _answer(bus, name)), await lag.of(bus, name)) for name in streams.SERVICES},
         events=(await streams.state(bus, streams.EVENTS))["messages"],
         set_aside=(await streams.state(bus, streams.SET_ASIDE))["messages"],
     )

@@ -17,9 +17,11 @@ from spendbus.bus import accounts, server, streams
 from spendbus.bus.connection import Address, Bus
 from spendbus.bus.embedded import Endpoint, Folder
 from spendbus.errors import BusError
+from spendbus.settings import seconds_in
+from spendbus.tasks import until_first_ends
 from spendbus.version import VERSION
 
-IDLE_EXIT_S = float(os.environ.get("SPENDBUS_IDLE_EXIT_S") or 600)
+IDLE_EXIT_S = seconds_in("SPENDBUS_IDLE_EXIT_S", 600)
 
 
 async def host(folder: Folder) -> None:
@@ -40,7 +42,9 @@ async def host(folder: Folder) -> None:
             await streams.provision(bus)
         ready = asyncio.Event()
         services = asyncio.create_task(serve.serve(serve.CORE, lambda: Bus.connect(address), stopping, ready))
-        await ready.wait()
+        await until_first_ends(ready.wait(), asyncio.wait([services]))
+        if services.done():
+            return services.result()
         folder.endpoint.write_bytes(
             msgspec.json.encode(Endpoint(address.url, os.getpid(), VERSION, f"ws://{websocket}"))
         )
@@ -48,7 +52,7 @@ async def host(folder: Folder) -> None:
         endings = [services, asyncio.create_task(process.wait()), asyncio.create_task(_idle(folder, process.pid))]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         stopping.set()
-        await services
+        return await services
 
 
 def _port_as_in(last_url: str | None) -> int:

@@ -21,6 +21,9 @@ class Cost(NamedTuple):
     source: CostSource
 
 
+UNPRICED = Cost(None, "unknown")
+
+
 class ModelPrice(Struct, frozen=True, forbid_unknown_fields=True):
     """US dollars for a million tokens, and for a thousand web searches. Or the name of a model to price it as."""
 
@@ -68,7 +71,7 @@ class Prices(Struct, frozen=True, forbid_unknown_fields=True):
             prices = msgspec.convert(table, cls)
         except (OSError, ValueError, RecursionError) as error:
             raise SettingsError(f"the prices file {str(path)!r} cannot be used: {error}") from error
-        prices = cls(prices.discount_percent, {_plain(name): price for name, price in prices.models.items()})
+        prices = cls(prices.discount_percent, {plain_name(name): price for name, price in prices.models.items()})
         for name, price in prices.models.items():
             if prices.cost(name, Tokens()).nano_usd is None:
                 raise SettingsError(f"in {str(path)!r}, {name!r} is an alias of {price.alias!r}, which has no price")
@@ -90,21 +93,21 @@ class Prices(Struct, frozen=True, forbid_unknown_fields=True):
 
         The tokens are one call's, unless `context` gives the size of each of the calls that they add up.
         """
-        model = _plain(model)
+        model = plain_name(model)
         own = self.models.get(model)
         if own and own.alias:
-            model, reported_nano_usd, provider = _plain(own.alias), None, None
+            model, reported_nano_usd, provider = plain_name(own.alias), None, None
             own = self.models.get(model)
         if own and not own.alias:
             return Cost(own.rates.cost_nano_usd(tokens), "estimated")
         if reported_nano_usd is not None:
             return Cost(reported_nano_usd if contracted else self._discounted(reported_nano_usd), "provider")
         rates = listed(model, tokens.context if context is None else context, at_s or time.time(), provider, terms)
-        return Cost(self._discounted(rates.cost_nano_usd(tokens)), "estimated") if rates else Cost(None, "unknown")
+        return Cost(self._discounted(rates.cost_nano_usd(tokens)), "estimated") if rates else UNPRICED
 
     def names(self, model: str) -> bool:
         """Whether the file gives this model rates or an alias."""
-        return _plain(model) in self.models
+        return plain_name(model) in self.models
 
     def _discounted(self, nano_usd: int) -> int:
         return nano_usd - round(nano_usd * self.discount_percent / 100)
@@ -122,5 +125,5 @@ def _check_each_model(models: object) -> None:
                 raise ValueError(f"model {name!r}: {error}{hint}") from error
 
 
-def _plain(model: str) -> str:
+def plain_name(model: str) -> str:
     return model.lower().removesuffix("[1m]")

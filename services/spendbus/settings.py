@@ -23,6 +23,7 @@ from spendbus_events.runs import Origin
 T = TypeVar("T")
 
 BUS_VARIABLES = ("SPENDBUS_NATS_URL", "SPENDBUS_NATS_CREDS", "SPENDBUS_NATS_CA")
+WEB_SECRETS = ("SPENDBUS_VIEW_TOKEN", "SPENDBUS_ABORT_TOKEN", "SPENDBUS_WEBHOOK_URL", "SPENDBUS_WEBHOOK_SECRET")
 DEFAULT_TIMEOUT_S = 3600.0
 MAX_TIMEOUT_S = 366 * 24 * 3600
 _LABEL_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
@@ -36,6 +37,8 @@ class Site:
     nats_url: str | None = None
     nats_creds: Path | None = None
     nats_ca: Path | None = None
+    flush_s: float = 10
+    """How long an ended run tries to deliver its outbox."""
 
     @classmethod
     def from_environment(cls) -> "Site":
@@ -43,8 +46,8 @@ class Site:
         url = _variable("SPENDBUS_NATS_URL")
         if not url and _variable("SPENDBUS_NO_EMBEDDED"):
             raise SettingsError("SPENDBUS_NATS_URL must be set here: a bus of its own would escape the shared budgets")
-        files = [_file_for(url, name) for name in BUS_VARIABLES[1:]]
-        return cls(Path(home).expanduser().absolute(), url, *files)
+        creds, ca = (_file_for(url, name) for name in BUS_VARIABLES[1:])
+        return cls(Path(home).expanduser().absolute(), url, creds, ca, seconds_in("SPENDBUS_FLUSH_S", cls.flush_s))
 
 
 def _file_for(url: str | None, variable: str) -> Path | None:
@@ -177,6 +180,10 @@ def _positive(name: str, value: Any, unit: str, most: float) -> float:
     if not 0 < number <= most:
         raise SettingsError(f"{name} must be a number of {unit} above 0 and at most {most:,}, not {value!r}")
     return number
+
+
+def seconds_in(variable: str, default_s: float) -> float:
+    return _positive(variable, _variable(variable) or default_s, "seconds", MAX_TIMEOUT_S)
 
 
 def _timeout_s(argument: float | None) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nats
 
-from spendbus.bus import streams
+from spendbus.bus import lag
 from spendbus.bus.connection import Write
 from spendbus_events import codec, subjects
 from spendbus_events.limits import Limits
@@ -149,7 +149,7 @@ async def _drain_rates(cluster):
 
         async def drained():
             await asyncio.sleep(0.05)
-            return not await streams.lag(bus, "ledger")
+            return not await lag.of(bus, "ledger")
 
         cluster.start("ledger")
         began_s = time.perf_counter()

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import spendbus
 from spendbus import budgets
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.bus.connection import Write
 from spendbus.policy.budget_log import BudgetLog
 from spendbus.simulator.calls import Reply
@@ -127,7 +127,7 @@ async def _opened(bus):
 
 async def _settled(bus):
     async with asyncio.timeout(900):
-        while any([await streams.lag(bus, service) for service in streams.SERVICES]):
+        while any([await lag.of(bus, service) for service in streams.SERVICES]):
             await asyncio.sleep(0.5)
 
 

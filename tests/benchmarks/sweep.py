@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import spendbus
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.bus.connection import Write
 from spendbus_events import codec, subjects
 from tests.benchmarks.audit import history
@@ -73,7 +73,7 @@ async def _fill(cluster, count):
             await bus.append(writes[first : first + 1000])
 
         async def settled():
-            return not any([await streams.lag(bus, service) for service in streams.SERVICES])
+            return not any([await lag.of(bus, service) for service in streams.SERVICES])
 
         await eventually(settled, timeout_s=300)
 

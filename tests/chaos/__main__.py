@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spendbus import budgets
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.errors import BusError
 from tests.chaos import auditor, faults, tampering
 from tests.chaos.deployment import HOSTS, LEASE_S, LOST_AFTER_S, SERVERS, SERVICES, WORKERS, Deployment
@@ -87,7 +87,7 @@ class Round:
             with suppress(BusError):
                 async with await self.deployment.connect() as bus:
                     running = (await streams.state(bus, streams.RUNNING))["messages"]
-                    if not running + sum([await streams.lag(bus, service) for service in streams.SERVICES]):
+                    if not running + sum([await lag.of(bus, service) for service in streams.SERVICES]):
                         return
             await asyncio.sleep(0.5)
         self.problems.append("stuck: the services did not catch up")

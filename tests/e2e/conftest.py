@@ -4,6 +4,15 @@ from tests.support.tools import tool
 from tests.support.world import World
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """OpenCode takes seconds to start, so its widest teams and its faults are left to `pytest -m slow`."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if given.get("world") == "opencode" and (given.get("subagents", 0) > 5 or item.path.name == "test_faults.py"):
+            item.add_marker("slow")
+
+
 def _world(runtime, tmp_path):
     if runtime == "opencode":
         tool("opencode", "install it with `npm install -g @opencode/cli`")

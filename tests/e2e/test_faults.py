@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -60,7 +61,8 @@ def test_a_run_restarts_a_killed_embedded_bus(world, empty_home):
     assert team.reached.wait(60)
     host = psutil.Process(embedded.find(empty_home).pid)
     for process in [*host.children(), host]:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # It has followed one that was killed before it.
+            process.kill()
     team.go_on.set()
     assert world.finish(runner)["status"] == 3
     replayed = spendbus_json("replay")
@@ -131,6 +133,7 @@ def test_a_failed_sign_in_is_one_clear_line(world):
     assert provider.bill_usd == outcome["cost_usd"] == 0
 
 
+@pytest.mark.slow
 def test_ten_runs_on_an_empty_home_share_one_bus(claude, empty_home):
     provider = claude.script(lambda request: Reply("Done."))
     runners = [claude.start() for _ in range(10)]
@@ -144,3 +147,11 @@ def test_ten_runs_on_an_empty_home_share_one_bus(claude, empty_home):
     assert (replayed["runs"], replayed["cost_usd"]) == (10, provider.bill_usd)
     assert commands.spendbus("stop").returncode == 0
     until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in ours), timeout_s=2)
+
+
+def test_a_providers_words_reach_the_caller_and_not_the_bus(world):
+    world.script(lambda _: Reply(status=400))
+    outcome = world.run()
+    stored = commands.spendbus_json("show", outcome["run_id"])["error"]
+    assert outcome["state"] == "failed" and outcome["error"].startswith(f"{stored}: ")
+    assert "imulated" in outcome["error"] and "imulated" not in stored

@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 import spendbus
+from spendbus.prices import UNPRICED
 from spendbus.runner.opencode import headless, server, usage, wire
 from spendbus.runner.opencode.adapter import Adapter
 from spendbus.runner.opencode.sweeper import Sweeper
@@ -30,6 +31,7 @@ def refused(world, status=1, **how):
     return done.stderr
 
 
+@pytest.mark.slow
 def test_five_hundred_cheap_tool_calls_complete_under_the_default_budget(opencode):
     provider = opencode.script(Team(10, root_calls=2, subagent_calls=51, billed=lambda _: Billed.costing(0.003)))
     outcome = opencode.run()
@@ -76,6 +78,7 @@ async def test_a_call_whose_usage_may_be_missing_is_marked(status, usage_shown, 
     adapter.on_response(wire.ResponseEnd("s", "primary", cut))
     adapter.settle(session)
     assert meter.mark_incomplete.called == incomplete
+    assert any(UNPRICED in call.args for call in meter.record.mock_calls) == (status == 200 and not usage_shown)
 
 
 @pytest.mark.parametrize("keep", [False, True])

@@ -29,6 +29,7 @@ def team(home):
 
 
 @pytest.mark.usefixtures("opencode")
+@pytest.mark.slow
 def test_eight_agents_with_subagents_stop_within_one_call(team, tmp_path):
     with ExitStack() as stack:
         worlds = [

@@ -87,7 +87,7 @@ def test_each_pod_has_only_its_own_key(objects, generated):
 def test_a_budget_stop_is_not_retried(objects):
     [rule] = workloads(objects)["runner"]["spec"]["podFailurePolicy"]["rules"]
     assert rule["action"] == "FailJob"
-    assert 3 in rule["onExitCodes"]["values"]
+    assert {1, 3} <= set(rule["onExitCodes"]["values"])
 
 
 def test_an_existing_nats_and_an_upgrade(kubernetes, values):

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import nats
 
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.ledger import store
 from tests.support.waiting import eventually
 
@@ -55,7 +55,7 @@ async def runner_client(cluster):
 
 async def settled(bus):
     async def idle():
-        return not any([await streams.lag(bus, service) for service in streams.SERVICES])
+        return not any([await lag.of(bus, service) for service in streams.SERVICES])
 
     await eventually(idle)
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks.webhooks import Webhook
 
 from spendbus import budgets
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.errors import SettingsError
 from spendbus.web.counts import MOST_VALUES, OTHER, Dimension
 from spendbus.web.metrics import namespace_from_environment
@@ -128,7 +128,7 @@ async def test_webhooks_are_signed_retried_and_delay_no_decision(cluster):
         return 204 if again else 307
 
     async def delivered():
-        return not await streams.lag(bus, streams.WEBHOOKS)
+        return not await lag.of(bus, streams.WEBHOOKS)
 
     await budgets.set("org", limit_usd=2, match={"team": NASTY})
     async with runner_client(cluster) as client, await cluster.connect("operator") as bus:

@@ -1,10 +1,13 @@
 import pytest
 
 import spendbus
+from spendbus.runner.outbox import Outbox
+from spendbus.settings import Site
 from tests.integration.loops import pay
 from tests.support import commands
 from tests.support.cluster import Cluster
 from tests.support.commands import spendbus_json
+from tests.unit.given import started
 
 pytestmark = pytest.mark.anyio
 
@@ -28,7 +31,12 @@ async def test_a_restored_backup_gives_the_same_reports_and_budgets(cluster, tmp
     with Cluster(tmp_path / "new") as new:
         for name, value in new.environment("operator").items():
             monkeypatch.setenv(name, value)
+        left = Outbox.create(Site.from_environment(), "run")  # It must not be delivered before the restore.
+        left.add(started())
+        left.close()
+        assert commands.spendbus("status").returncode == 0
         done = commands.spendbus("restore", tmp_path / "backup")
+        left.path.unlink()
         assert done.returncode == 0, done.stderr
         assert spendbus_json("replay")["problems"] == []
         assert (

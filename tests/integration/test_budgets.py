@@ -10,6 +10,7 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -212,7 +213,7 @@ async def test_the_bound_holds_when_the_policy_is_killed(cluster, team, provider
 
 async def test_runners_that_are_cut_off_hide_only_their_calls_in_flight(cluster, team, provider, monkeypatch, tmp_path):
     monkeypatch.setattr(lease, "GIVE_UP_S", 0.5)
-    monkeypatch.setattr("spendbus.runner.link.FLUSH_S", 0.2)
+    monkeypatch.setenv("SPENDBUS_FLUSH_S", "0.2")
     await budget(team)
     async with cable(cluster, port := free_port()) as (url, cut):
         with monkeypatch.context() as far, Provider(lambda _: Reply(delay_s=0.05)) as other:
@@ -387,6 +388,44 @@ async def test_a_new_budget_counts_finished_and_live_runs_once(cluster, team):
         await settled(bus)
     assert (await budgets.show(team)).spent_usd == 1.80
     assert (await budgets.set(team, per="user")).spent_usd == 1.80
+
+
+async def test_events_that_come_again_do_not_count_a_run_twice(cluster, team):
+    async with runner_client(cluster) as client, await cluster.connect("operator") as bus:
+        run = PlainRun(client)
+        for _ in range(2):
+            await run.start(labels={"team": team})
+            await run.spend(2, 10)
+            await run.event(3, "ended", {"state": "completed"})
+            await settled(bus)
+            assert (await budget(team)).spent_usd == 0.1
+
+
+async def test_a_budget_that_is_no_longer_only_observed_hands_out_its_notices(team):
+    await budget(team, observe=True)
+    async with spendbus.meter() as run:
+        await pay(run, 0.95)
+        await standing(team, 0.95)
+        await budgets.set(team, observe=False)
+        await recalled(run)
+        assert await pay(run, 0.01) == ["critical"]
+
+
+async def test_a_host_whose_clock_is_wrong_starts_no_run(team, monkeypatch):
+    monkeypatch.setattr(lease, "time", SimpleNamespace(monotonic=time.monotonic, time=lambda: time.time() - 86_400))
+    with pytest.raises(spendbus.RunStopped) as stop:
+        await spend(0.01)
+    assert (stop.value.outcome.reason, stop.value.outcome.cost_usd) == ("wrong_clock", 0)
+
+
+async def test_a_resumed_run_stays_under_its_threads_cap(team, monkeypatch):
+    monkeypatch.setenv("CHAT_THREAD_MAX_COST_USD", "0.1")
+    async with spendbus.meter(thread=team) as run:
+        run.save_state("Kept")
+        await pay(run, 0.1)
+    await standing("thread", 0.1, team)
+    monkeypatch.delenv("CHAT_THREAD_MAX_COST_USD")
+    assert "'thread'" in await refusal(resume=run.run_id)
 
 
 async def test_a_new_budget_stops_a_run_that_had_none(team, provider):

@@ -6,10 +6,11 @@ import pytest
 import spendbus
 from spendbus import budgets
 from spendbus.audit.export import export
-from spendbus.audit.record import catch_up, stored_decisions
+from spendbus.audit.record import stored_decisions
 from spendbus.audit.replay import replay_bus, replay_file
 from spendbus.bus import streams
 from spendbus.bus.connection import Write
+from spendbus.bus.lag import catch_up
 from spendbus.operate import operator_bus, recent
 from spendbus_events import subjects
 from tests.integration.loops import pay

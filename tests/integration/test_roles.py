@@ -101,7 +101,7 @@ async def test_bad_events_are_set_aside_and_good_runs_go_on(cluster):
 
 
 async def test_a_full_store_refuses_new_events_and_drops_none(cluster, monkeypatch):
-    monkeypatch.setattr("spendbus.runner.link.FLUSH_S", 0.3)
+    monkeypatch.setenv("SPENDBUS_FLUSH_S", "0.3")
     async with await cluster.connect("operator") as bus:
         async with spendbus.meter() as earlier:
             await pay(earlier, 0.25)

@@ -64,3 +64,9 @@ def test_terms_that_change_the_price_are_kept():
 def test_unreadable_usage_is_never_taken_as_free(usage):
     with pytest.raises(ValueError, match="the usage"):
         read_usage(usage)
+
+
+def test_compaction_on_the_providers_side_counts():
+    answer = {"input_tokens": 23_000, "output_tokens": 1000}
+    iterations = [{"type": "compaction", "input_tokens": 180_000, "output_tokens": 3500}, {"type": "message", **answer}]
+    assert read_usage(answer | {"iterations": iterations})[0] == Tokens(input=203_000, output=4500)

@@ -9,7 +9,7 @@ from spendbus.policy.pool import adopt, count, judge
 from spendbus_events.asks import Claim
 from spendbus_events.budgets import BudgetOverridden, BudgetRemoved, BudgetSet, Definition, Override, Pool, Shape
 from spendbus_events.limits import Limits
-from tests.unit.given import CENT, NOON, ended, reported, run_of, started, usage
+from tests.unit.given import CENT, NOON, ended, lost, reported, run_of, started, usage
 
 NOON_S = NOON.timestamp()
 TO_MIDNIGHT = 12 * 60
@@ -153,3 +153,8 @@ def test_a_claim_that_comes_after_the_ending_gets_no_lease():
     pool = take({}, Budgets().set(), [*spending(10), ended(3)])
     claim(pool, 7)
     assert pool.shares["run"].lease is None
+
+
+def test_only_the_opening_scan_counts_a_run_that_was_lost_before_the_budget():
+    [part] = Budgets().set(after_position=9).parts(snapshot([*spending(10), lost(2)]))
+    assert part.stale and not part.history

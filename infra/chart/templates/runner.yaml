@@ -8,8 +8,9 @@ spec:
   backoffLimit: {{ .Values.runner.backoffLimit }}
   podFailurePolicy:
     rules:
-      # A retry would spend the budget again (3, a budget stop; 124, the timeout), or fail alike (2, wrong settings).
-      - {action: FailJob, onExitCodes: {containerName: runner, operator: In, values: [2, 3, 124]}}
+      # Only an interrupted run is ever retried: not one that failed or was aborted (1), has wrong settings (2),
+      # or was stopped by its budget (3) or its timeout (124).
+      - {action: FailJob, onExitCodes: {containerName: runner, operator: In, values: [1, 2, 3, 124]}}
   template:
     metadata:
       labels: {{ include "spendbus.labels" (list . "runner") }}

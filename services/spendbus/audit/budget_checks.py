@@ -55,7 +55,7 @@ def step_of(decision: Decision) -> int | None:
 
 
 def step_reached(limits: Limits, nano_usd: int) -> int:
-    return bisect_right(limits.steps_nano_usd, nano_usd) - 1
+    return limits.steps_reached(nano_usd) - 1
 
 
 def in_log(changes: Iterable[Change]) -> Iterator[Problem]:

@@ -11,7 +11,7 @@ from spendbus.audit.folding import EXPORTER
 from spendbus.audit.record import Progress, silently
 from spendbus.audit.selected import selected_runs
 from spendbus.audit.spend import Selection
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.bus.connection import Bus
 from spendbus_events.decisions import Decision
 from spendbus_events.runs import AbortRequested, Numbered, RunStarted
@@ -31,7 +31,7 @@ async def export(
     expired = await expired_runs(bus)
     for _ in range(_TRIES):
         cut = await record.cut(bus)
-        await record.catch_up(bus)
+        await lag.catch_up(bus)
         if still := not whole or await _budgets_still(bus, cut):
             break
     chosen = None if whole else {run.run_id async for runs in selected_runs(bus, selection) for run in runs}

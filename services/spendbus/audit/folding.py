@@ -2,12 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import groupby
 
 from msgspec.structs import replace
 
 from spendbus.audit.checks import Problem, exactly
-from spendbus.ledger.fold import MAX_LISTED, annotate, blank, evolve, fold, standing
+from spendbus.ledger.fold import MAX_LISTED, annotate, blank, evolve, fold, in_sequence
 from spendbus.ledger.spend import cost_rises
 from spendbus_events.budgets import Change
 from spendbus_events.decisions import Decision
@@ -70,9 +69,7 @@ class Folded:
         for kept in (self.problems, self.trial_reached, self._trial_steps):
             kept.pop(run_id, None)
         self.fallen.discard(run_id)
-        numbered = sorted((event for event in history if isinstance(event, Numbered)), key=lambda event: event.seq)
-        rivals = (list(copies) for _, copies in groupby(numbered, key=lambda event: event.seq))
-        self._take([standing(copies) if len(copies) > 1 else copies[0] for copies in rivals])
+        self._take([event for event, _ in in_sequence(history)])
         self.runs[run_id] = fold(history)
 
     def _take(self, events: list[Envelope]) -> None:

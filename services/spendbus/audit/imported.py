@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from spendbus.audit.spend import Spend, spend_of
+from spendbus.prices import plain_name
 from spendbus_events.envelope import MAX_NAME_LENGTH
 from spendbus_events.runs import End, Numbered, RunEnded, RunStarted, Start, UsageReported
 from spendbus_events.snapshots import BUCKET_S, Snapshot
@@ -41,7 +42,7 @@ def uncounted(logged: Sequence[Spend], runs: Sequence[Snapshot]) -> list[Spend]:
     found = []
     for spend in logged:
         tokens, nano_usd = counted.pop(_key(spend), (Tokens(), 0))
-        more = Tokens(*(max(0, count) for count in astuple(spend.tokens - tokens)))
+        more = spend.tokens.beyond(tokens)
         if excess > 0 and _size(more):
             share = min(1, excess / _size(more))
             excess -= _size(more)
@@ -85,7 +86,7 @@ def events_for(
 
 
 def _key(spend: Spend) -> tuple[int, str]:
-    return spend.bucket_start_s, spend.model.lower().removesuffix("[1m]")
+    return spend.bucket_start_s, plain_name(spend.model)
 
 
 def _size(tokens: Tokens) -> int:

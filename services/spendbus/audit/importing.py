@@ -12,11 +12,11 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spendbus.audit import imported, record
+from spendbus.audit import export_file, imported
 from spendbus.audit.logs import read_logs
 from spendbus.audit.selected import selected_runs
 from spendbus.audit.spend import Selection, spend_of
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.errors import BusError
 from spendbus.prices import Prices
@@ -102,7 +102,7 @@ class Importer:
         seen: set[str] = set()
         shifted: set[str] = set()
         summed_up: set[str] = set()
-        async for batch in record.in_file(path)():
+        async for batch in export_file.in_file(path)():
             self._unreadable(len(batch.unreadable), [f"{path}: {each}" for each in batch.unreadable])
             events: list[Envelope] = []
             for event in _unfolded(batch.events, summed_up):
@@ -126,9 +126,9 @@ class Importer:
         """Wait for the ledger, for as long as it makes headway."""
         end = (await streams.state(self._bus, streams.EVENTS))["last_seq"]
         loop, least, headway_s = asyncio.get_running_loop(), float("inf"), 0.0
-        while not await streams.folded_up_to(self._bus, end):
-            if (lag := await streams.lag(self._bus, "ledger")) < least:
-                least, headway_s = lag, loop.time()
+        while not await lag.is_past(self._bus, "ledger", end):
+            if (behind := await lag.of(self._bus, "ledger")) < least:
+                least, headway_s = behind, loop.time()
             elif loop.time() - headway_s > _STALLED_S:
                 raise BusError("the ledger is not folding events; see `spendbus status`")
             await asyncio.sleep(0.02)

@@ -2,11 +2,9 @@
 
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from spendbus.audit.budget_checks import Account, step_of, step_reached
 from spendbus.bus import pull, streams
@@ -14,15 +12,14 @@ from spendbus.bus.connection import Bus, Refused, Write
 from spendbus.errors import UnknownRun
 from spendbus.ledger import store
 from spendbus.ledger.projector import snapshot_write
-from spendbus.policy.ladder import SOURCE
-from spendbus.policy.pool import FOR_AGENTS_FROM, count, judge, open_with
-from spendbus_events import codec, subjects
-from spendbus_events.budgets import Pool, PoolTaken, Share
+from spendbus.policy import pool_store
+from spendbus.policy.pool import FOR_AGENTS_FROM, count, for_agents, judge, open_with
+from spendbus_events import subjects
+from spendbus_events.budgets import Pool, Share
 from spendbus_events.decisions import NoticeIssued
 from spendbus_events.snapshots import Snapshot
 
 _AT_ONCE = 200
-_decode_pool = msgspec.json.Decoder(PoolTaken).decode
 
 
 class StoredPool(NamedTuple):
@@ -53,7 +50,7 @@ async def stored_pools(bus: Bus) -> dict[str, StoredPool]:
         for delivery in batch:
             pool = None
             with suppress(ValueError, RecursionError):
-                pool = _decode_pool(delivery.data).data
+                pool = pool_store.pool_in(delivery.data)
             pools[delivery.subject] = StoredPool(delivery.position, pool)
     return pools
 
@@ -87,14 +84,12 @@ async def _refold(bus: Bus, run_id: str) -> None:
 async def _mend_pool(bus: Bus, runs: dict[str, Snapshot], account: Account, stored: StoredPool) -> bool:
     scope, pool = account.scope, _recounted(runs, account, stored.pool)
     filed = {run_id: pool.shares.pop(run_id) for run_id in list(pool.shares) if runs.get(run_id) and runs[run_id].end}
-    receipts = f"{subjects.RECEIPTS}.{subjects.scope_key(scope)}"
-    await _append(bus, [Write(f"{receipts}.{run_id}", msgspec.json.encode(share)) for run_id, share in filed.items()])
+    receipts = [Write(subjects.receipt(scope, run_id), msgspec.json.encode(share)) for run_id, share in filed.items()]
+    await _append(bus, receipts)
     judge(pool, time.time())
-    event_id = f"{scope.name}:{subjects.scope_key(scope)}:snapshot:{stored.position}"
-    event = PoolTaken(id=event_id, source=SOURCE, subject=scope.name, time=datetime.now(UTC), data=pool)
-    [written] = await bus.append([Write(subjects.pool(scope), codec.encode(event), after=stored.position)])
+    [written] = await bus.append([pool_store.pool_write(pool, stored.position)])
     if written:
-        await bus.append([Write(subjects.of(each), codec.encode(each), after=0) for each in pool.unsent])
+        await pool_store.send_decisions(bus, pool)
     return written is not None
 
 
@@ -118,7 +113,7 @@ def _recall_decisions(pool: Pool, account: Account) -> None:
     """The ladder goes on from the decisions that are stored, so none is made twice."""
     assert pool.limits
     reached = step_reached(pool.limits, pool.spent_nano_usd)
-    for_agents: dict[int, NoticeIssued] = {}
+    by_step: dict[int, NoticeIssued] = {}
     for decision in account.decisions:
         assert decision.data.budget
         pool.decided = decision.data.seq
@@ -127,9 +122,8 @@ def _recall_decisions(pool: Pool, account: Account) -> None:
         if isinstance(decision, NoticeIssued):
             pool.levels.append(decision.data.level)
             if step is not None and FOR_AGENTS_FROM <= step <= reached:
-                basis = replace(decision.data.budget, runs={}, earlier_nano_usd=0)
-                for_agents[step] = replace(decision, data=replace(decision.data, budget=basis))
-    pool.for_agents = list(for_agents.values())
+                by_step[step] = for_agents(decision)
+    pool.for_agents = list(by_step.values())
 
 
 async def _append(bus: Bus, writes: list[Write]) -> list[int | None]:

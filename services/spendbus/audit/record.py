@@ -1,25 +1,15 @@
-"""The record, from the bus or from an export: every budget change, event and decision, and nothing private."""
+"""The record on the bus: every budget change, event and decision, and nothing private."""
 
-import asyncio
-import codecs
-import shutil
-import tempfile
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, aclosing, contextmanager, suppress
-from pathlib import Path
-from typing import IO, NamedTuple
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import NamedTuple
 
 from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus
-from spendbus.errors import SettingsError
 from spendbus.ledger.intake import MAX_AHEAD_S, MAX_EVENT_BYTES, take_in
 from spendbus_events import codec, subjects
 from spendbus_events.envelope import Envelope
 from spendbus_events.runs import Numbered
-
-_CATCH_UP_S = 5.0
-_CHUNK_BYTES = 1 << 17
 
 Progress = Callable[[int, int], object]
 """Told how much is done, and of how much."""
@@ -49,21 +39,6 @@ async def cut(bus: Bus) -> Cut:
 
 async def end_of(bus: Bus, stream: str) -> int:
     return int((await streams.state(bus, stream))["last_seq"])
-
-
-async def catch_up(bus: Bus, wait_s: float = _CATCH_UP_S) -> None:
-    """Give the services a moment to finish what is on the bus, so that lag is not taken for a fault."""
-    deadline_s = time.monotonic() + wait_s
-    for service in streams.SERVICES:
-        while await streams.lag(bus, service) and time.monotonic() < deadline_s:
-            await asyncio.sleep(0.02)
-    while await _changes_lag(bus) and time.monotonic() < deadline_s:
-        await asyncio.sleep(0.02)
-
-
-async def _changes_lag(bus: Bus) -> int:
-    info = await bus.api(f"CONSUMER.INFO.{streams.BUDGETS}.{streams.CHANGES}")
-    return int(info["num_pending"] + info["num_ack_pending"])
 
 
 async def stored_events(
@@ -118,71 +93,4 @@ async def _stored(
 ) -> AsyncIterator[tuple[Envelope | None, pull.Delivery]]:
     async for deliveries in pull.read(bus, stream, subject, from_position=after + 1):
         for delivery in deliveries:
-            event = None
-            with suppress(codec.Undecodable):
-                event = codec.decode(delivery.data)
-            yield event, delivery
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """An export that can be read more than once, also if it is a pipe."""
-    with ExitStack() as stack:
-        try:
-            file: IO[bytes] = stack.enter_context(path.open("rb", buffering=_CHUNK_BYTES))
-            if not file.seekable():
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
-        except OSError as error:
-            raise SettingsError(f"the export cannot be read: {error}") from error
-        yield file
-
-
-def in_file(path: Path) -> Callable[[], AsyncIterator[Batch]]:
-    """Each call reads the export from its start."""
-
-    async def read() -> AsyncIterator[Batch]:
-        with opened(path) as file:
-            for batch in batches_in(file):
-                yield batch
-
-    return read
-
-
-def batches_in(file: IO[bytes], progress: Progress = silently) -> Iterator[Batch]:
-    size, number = file.seek(0, 2), 0
-    file.seek(0)
-    while lines := file.readlines(_CHUNK_BYTES):
-        try:
-            batch = Batch(list(map(codec.decode, lines)), [])
-        except codec.Undecodable:
-            batch = _line_by_line(lines, number + 1)
-        number += len(lines)
-        progress(file.tell(), size)
-        yield batch
-
-
-def closing_decisions(file: IO[bytes]) -> Iterator[Envelope]:
-    """The decisions at an export's end, found without reading its events."""
-    end = file.seek(0, 2)
-    span = _CHUNK_BYTES
-    while span < end:
-        file.seek(end - span)
-        file.readline()
-        if any(isinstance(event, Numbered) for event in _line_by_line(file.readlines(4096), 1).events):
-            break
-        span *= 2
-    file.seek(max(0, end - span))
-    while lines := file.readlines(_CHUNK_BYTES):
-        yield from _line_by_line([line for line in lines if b'"scope"' in line], 1).events
-
-
-def _line_by_line(lines: list[bytes], first: int) -> Batch:
-    batch = Batch([], [])
-    for number, line in enumerate(lines, first):
-        if text := line.removeprefix(codecs.BOM_UTF8).strip():
-            try:
-                batch.events.append(codec.decode(text))
-            except codec.Undecodable as error:
-                batch.unreadable.append(f"line {number}: {error}")
-    return batch
+            yield codec.readable(delivery.data), delivery

@@ -6,17 +6,18 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from spendbus.audit import checks, rebuild, record
+from spendbus.audit import checks, export_file, rebuild, record
 from spendbus.audit.budget_checks import Accounts, in_pools
 from spendbus.audit.checks import Problem
 from spendbus.audit.expired import expired_runs
 from spendbus.audit.folding import Folded
 from spendbus.audit.record import Progress, silently
 from spendbus.audit.what_if import WhatIf, what_if
-from spendbus.bus import pull, streams
+from spendbus.bus import lag, pull, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import SettingsError
 from spendbus.ledger import store
+from spendbus.ledger.fold import last_news
 from spendbus_events import codec, subjects
 from spendbus_events.budgets import Change
 from spendbus_events.decisions import Decision
@@ -57,15 +58,15 @@ class _Histories:
 
 def replay_file(path: Path, trial_nano_usd: int | None = None, progress: Progress = silently) -> Replay:
     folded, unreadable = Folded(trial_nano_usd), list[str]()
-    with record.opened(path) as file:
-        folded.expect(record.closing_decisions(file))
-        for batch in record.batches_in(file, progress):
+    with export_file.opened(path) as file:
+        folded.expect(export_file.closing_decisions(file))
+        for batch in export_file.batches_in(file, progress):
             folded.take(batch.events)
             unreadable += batch.unreadable
         if not folded.events:
             raise SettingsError(f"{path} is not a spendbus export: {unreadable[0] if unreadable else 'it is empty'}")
         if (again := _Histories(folded)).wanted:
-            for batch in record.batches_in(file, progress):
+            for batch in export_file.batches_in(file, progress):
                 again.take(batch.events)
             again.settle()
     result = _verdict(folded, set_aside=0)
@@ -114,7 +115,7 @@ class _BusReplay:
         await self._read_grounds(cut)
         set_aside = await self._read_events(cut.events)
         folded.without_budgets = False  # Only a file may say so.
-        await record.catch_up(bus)
+        await lag.catch_up(bus)
         later = [each async for each, _ in record.stored_decisions(bus, cut.decisions) if isinstance(each, Decision)]
         result = _verdict(folded, set_aside, later)
         accounts = Accounts(folded, [each for each in later if each.data.budget])
@@ -174,10 +175,15 @@ class _BusReplay:
             set_aside += len(batch.unreadable)
             self.progress(folded.events + set_aside, end)
         if (again := _Histories(folded)).wanted:
+            stored: dict[str, list[tuple[int, Envelope]]] = {run_id: [] for run_id in again.wanted}
             async for batch, kept in record.stored_events(self.bus, end):
                 again.take(batch.events)
+                for event, delivery in zip(batch.events, kept, strict=True):
+                    if event.subject in stored:
+                        stored[event.subject].append((delivery.position, event))
                 self.progress(kept[-1].position if kept else 0, end)
             again.settle()
+            positions |= {run_id: last_news(events) for run_id, events in stored.items()}
         for run_id, position in positions.items():
             folded.runs[run_id].position = position
         return set_aside

@@ -15,8 +15,6 @@ _MANIFEST = "manifest.json"
 _CHUNK_BYTES = 128 * 1024
 _STALL_S = 60
 _TRIES = 20
-# What is derived comes before what it is derived from, so a restored bus only has catching up to do.
-_AFTER_POOLS = (streams.SNAPSHOTS, streams.DECISIONS, streams.SET_ASIDE, streams.BUDGETS, streams.EVENTS, streams.STATE)
 
 
 class _Saved(msgspec.Struct):
@@ -30,18 +28,26 @@ async def back_up(bus: Bus, folder: Path) -> int:
         folder.mkdir(mode=0o700, parents=True)
     except OSError as error:
         raise SettingsError(f"a backup needs a new folder: {error}") from error
-    saved = {}
-    for _ in range(_TRIES):  # A run moves from its pool to a receipt, and must be in one of the two.
-        for name in (streams.RECEIPTS, streams.POOLS):
-            saved[name] = await _save(bus, name, folder)
-        if (await streams.state(bus, streams.RECEIPTS))["last_seq"] == saved[streams.RECEIPTS].state["last_seq"]:
+    for _ in range(_TRIES):
+        if saved := await _save_derived(bus, folder):
             break
     else:
-        raise BusError("runs under shared budgets ended too fast for a consistent backup; try at a quieter time")
-    for name in _AFTER_POOLS:
+        raise BusError("shared budgets or their runs changed too fast for a consistent backup; try at a quieter time")
+    for name in (streams.SET_ASIDE, streams.EVENTS, streams.STATE):
         saved[name] = await _save(bus, name, folder)
     (folder / _MANIFEST).write_bytes(msgspec.json.encode(saved))  # Last, so that a cut-off backup has none.
     return int(saved[streams.EVENTS].state["messages"])
+
+
+async def _save_derived(bus: Bus, folder: Path) -> dict[str, _Saved] | None:
+    """What is derived comes before its source, so a restored bus only has catching up to do. None if it is torn."""
+    revision = (await streams.state(bus, streams.BUDGETS))["last_seq"]
+    saved = {name: await _save(bus, name, folder) for name in (streams.RECEIPTS, streams.POOLS)}
+    if (await streams.state(bus, streams.RECEIPTS))["last_seq"] != saved[streams.RECEIPTS].state["last_seq"]:
+        return None  # A run moves from its pool to a receipt, and must be in one of the two.
+    saved |= {name: await _save(bus, name, folder) for name in (streams.SNAPSHOTS, streams.DECISIONS, streams.BUDGETS)}
+    # A budget that opened meanwhile would lack its opening balance.
+    return saved if saved[streams.BUDGETS].state["last_seq"] == revision else None
 
 
 async def restore(bus: Bus, folder: Path) -> int:

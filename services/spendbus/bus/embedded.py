@@ -17,16 +17,7 @@ from spendbus.version import VERSION
 
 _START_TIMEOUT_S = 120
 # The host outlives the command, and has no use for a provider's key.
-_PASSED_ON = (
-    "PATH",
-    "HOME",
-    "TMPDIR",
-    "LANG",
-    "PYTHONPATH",
-    "SPENDBUS_METRICS_NAMESPACE",
-    "SPENDBUS_IDLE_EXIT_S",
-    "SPENDBUS_LEASE_S",
-)
+_PASSED_ON = ("PATH", "HOME", "TMPDIR", "LANG", "PYTHONPATH", "SPENDBUS_IDLE_EXIT_S", "SPENDBUS_LEASE_S")
 
 
 class Endpoint(msgspec.Struct):

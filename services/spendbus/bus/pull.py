@@ -4,6 +4,7 @@ nats-py's fetch() waits to fill its batch and can stall, so the pull requests ar
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
@@ -29,11 +30,20 @@ class Delivery(NamedTuple):
     stored_at_s: float
     reply: str
 
+    @property
+    def attempt(self) -> int:
+        return int(_receipt(self.reply)[0])
+
+
+def _receipt(reply: str) -> list[str]:
+    """The attempt, the position, the consumer's own count and the time."""
+    tokens = reply.split(".")
+    return tokens[4:8] if len(tokens) == 9 else tokens[6:10]  # Newer servers put a domain and an account first.
+
 
 def _delivery(message: Msg) -> Delivery:
-    tokens = message.reply.split(".")
-    at = 5 if len(tokens) == 9 else 7  # Newer servers put a domain and an account first.
-    return Delivery(message.subject, message.data, int(tokens[at]), int(tokens[at + 2]) / 1e9, message.reply)
+    _, position, _, stored_at_ns = _receipt(message.reply)
+    return Delivery(message.subject, message.data, int(position), int(stored_at_ns) / 1e9, message.reply)
 
 
 class _Puller:
@@ -110,10 +120,8 @@ async def read(
     bus: Bus, stream: str, subject: str, *, from_position: int = 1, since: datetime | None = None
 ) -> AsyncGenerator[list[Delivery]]:
     """What a stream holds on a subject, in order, until the reader has caught up."""
-    # In a cluster the reader may land on a replica that lags, so the leader says how far it must get.
-    due = await _last_position(bus, stream, subject, since) if bus.clustered else 0
     name = await _reader(bus, stream, subject, from_position, since, idle_s=300)
-    reached, count, moved_at_s = from_position - 1, 0, time.monotonic()
+    reached, count, moved_at_s, due = max(0, from_position - 1), 0, time.monotonic(), math.inf
     puller = _Puller(bus, stream, name)
     subscription = await bus.subscribe(puller.inbox, puller.hear)
     try:
@@ -135,13 +143,15 @@ async def read(
                 await puller.request(no_wait=True)
                 yield batch
                 moved_at_s = time.monotonic()
-            elif reached >= due or reached >= await _last_position(bus, stream, subject, since):
+                continue
+            # A replica may lag, or a message be replaced just now, so the leader says how far the reader must get.
+            due = min(due, await _last_position(bus, stream, subject, since))
+            if reached >= due:
                 return
-            elif time.monotonic() - moved_at_s > TIMEOUT_S:
+            if time.monotonic() - moved_at_s > TIMEOUT_S:
                 raise BusError(f"a replica of {stream} at {bus.address} is behind its leader; try again")
-            else:
-                await asyncio.sleep(0.02)
-                await puller.request(no_wait=True)
+            await asyncio.sleep(0.002)
+            await puller.request(no_wait=True)
     finally:
         if not bus.closed.is_set():
             await subscription.unsubscribe()
@@ -159,8 +169,7 @@ async def follow(bus: Bus, stream: str, subject: str, *, from_position: int) -> 
 
 
 def _check_count(bus: Bus, stream: str, last: Delivery, count: int) -> None:
-    tokens = last.reply.split(".")
-    if int(tokens[6 if len(tokens) == 9 else 8]) != count:
+    if int(_receipt(last.reply)[2]) != count:
         raise BusError(f"NATS at {bus.address} dropped messages of {stream}")
 
 

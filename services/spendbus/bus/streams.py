@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from datetime import datetime
 from typing import Any
 
 from spendbus.bus.connection import Bus, NoResponders, Refused
@@ -25,7 +24,7 @@ WATCH = "watch"
 CHANGES = "changes"
 WEBHOOKS = "webhooks"
 MAX_MESSAGE_BYTES = 1024 * 1024
-_ACK_WAIT_S = 2
+ACK_WAIT_S = 2
 _NAME_IN_USE = 10058
 _ELECTION_S = 60
 
@@ -109,7 +108,7 @@ async def provision(bus: Bus, replicas: int | None = None, retention_s: float | 
             "durable_name": name,
             "filter_subject": subject,
             "ack_policy": "explicit",
-            "ack_wait": _ACK_WAIT_S * 10**9,
+            "ack_wait": ACK_WAIT_S * 10**9,
             "max_ack_pending": -1 if name == WATCH else 4000,
         }
         await _patiently(bus, f"CONSUMER.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
@@ -139,31 +138,7 @@ async def provision_webhooks(bus: Bus, ack_wait_s: int, at_once: int) -> None:
     await bus.api(f"CONSUMER.CREATE.{DECISIONS}.{WEBHOOKS}", {"stream_name": DECISIONS, "config": config})
 
 
-async def lag(bus: Bus, service: str) -> int:
-    """The messages that a service has yet to finish."""
-    names = consumers(service) + ([(BUDGETS, CHANGES, "")] if service == "policy" else [])
-    infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in names]
-    return sum(map(_unfinished, infos))
-
-
 async def state(bus: Bus, stream: str) -> dict[str, Any]:
     """Among others: `messages`, `first_seq` and `last_seq`."""
     found: dict[str, Any] = (await bus.api(f"STREAM.INFO.{stream}"))["state"]
     return found
-
-
-async def folded_up_to(bus: Bus, position: int) -> bool:
-    """Whether the ledger has finished with every event up to this position."""
-    infos = [await bus.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name, _ in consumers("ledger")]
-    return all(info["ack_floor"]["stream_seq"] >= position or not _unfinished(info) for info in infos)
-
-
-def _unfinished(info: dict[str, Any]) -> int:
-    """After a crash, nats-server 2.10 can count a replaced snapshot as unacknowledged for ever.
-
-    A real one would have been delivered again by now, since a service is waiting for messages.
-    """
-    now = datetime.fromisoformat(info["ts"])
-    delivered = datetime.fromisoformat(info["delivered"].get("last_active") or info["ts"])
-    phantom = info["num_waiting"] and (now - delivered).total_seconds() > 3 * _ACK_WAIT_S
-    return int(info["num_pending"] + (0 if phantom else info["num_ack_pending"]))

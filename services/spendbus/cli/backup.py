@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from spendbus.bus import backup as backups
+from spendbus.bus import locate
 from spendbus.cli.output import say
 from spendbus.operate import operator_bus
+from spendbus.settings import Site
 
 
 async def backup(folder: Path, /) -> None:
@@ -23,5 +25,6 @@ async def restore(folder: Path, /) -> None:
     Args:
         folder: The backup.
     """
-    async with operator_bus() as bus:
+    # An outbox that was left behind must wait, or the bus would no longer be empty.
+    async with await locate.connect(Site.from_environment(), "operator") as bus:
         say(f"Restored {await backups.restore(bus, folder):,} events. Restart any web service that is running.")

@@ -29,7 +29,7 @@ _COMMANDS = {
     "restore": ("backup:restore", "Load a backup into an empty bus."),
     "stop": ("bus:stop", "Stop the embedded bus."),
     "init": ("init:init", "Write the keys, certificates and configuration for a deployment."),
-    "serve": ("bus:serve", "Run a service against the bus at SPENDBUS_NATS_URL."),
+    "serve": ("serve:serve", "Run a service against the bus at SPENDBUS_NATS_URL."),
     "provision": ("bus:provision", "Make the streams and consumers. Safe to repeat."),
 }
 

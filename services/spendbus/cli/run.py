@@ -63,7 +63,7 @@ async def run(
         state_tool: Your own tool that saves state, in place of task_update.
         prices: A TOML file of your own prices. Default: SPENDBUS_PRICES.
         on_unpriced: What to do about a model with no price. Default: continue.
-        observe: Record and decide, but never tell or stop the agent.
+        observe: Record and decide, but never tell or stop the agent for the run's own budget.
         json: Print the outcome as JSON.
     """
     if not (prompt or "").strip() and not resume:

@@ -10,7 +10,7 @@ import msgspec
 from cyclopts import Parameter, validators
 
 from spendbus import operate
-from spendbus.audit.record import catch_up
+from spendbus.bus.lag import catch_up
 from spendbus.cli.output import STYLES, cost_of, inert, print_json, print_table, say, usd
 from spendbus.errors import SpendbusError
 from spendbus.ledger import store

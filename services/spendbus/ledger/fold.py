@@ -1,11 +1,12 @@
 """The fold: a run's events to its snapshot. Pure, and shared by the projector, the runner and replay."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from msgspec.structs import astuple
 
 from spendbus_events import codec
+from spendbus_events.envelope import Envelope
 from spendbus_events.limits import Limits
 from spendbus_events.runs import (
     AbortRequested,
@@ -35,18 +36,33 @@ def blank(first: RunEvent) -> Snapshot:
 def fold(events: Iterable[RunEvent]) -> Snapshot:
     """One run's events, at least one, in any order and with any duplicates."""
     events = list(events)
-    numbered = sorted((event for event in events if isinstance(event, Numbered)), key=lambda event: event.seq)
     snapshot = blank(min(events, key=lambda event: event.time))
-    for seq, copies in groupby(numbered, key=lambda event: event.seq):
-        first, *others = copies
-        if any(other != first for other in others):
-            _conflict(snapshot, seq, "two different events have this number")
-            first = standing([first, *others])
-        evolve(snapshot, first)
+    for standing, has_rival in in_sequence(events):
+        if has_rival:
+            _conflict(snapshot, standing.seq, "two different events have this number")
+        evolve(snapshot, standing)
     for event in events:
         if not isinstance(event, Numbered):
             annotate(snapshot, event)
     return snapshot
+
+
+def in_sequence(events: Iterable[RunEvent]) -> Iterator[tuple[Numbered, bool]]:
+    """One event for each number, and whether it has a rival. The dearest stands, so that a conflict lifts no limit."""
+    numbered = sorted((event for event in events if isinstance(event, Numbered)), key=lambda event: event.seq)
+    for _, copies in groupby(numbered, key=lambda event: event.seq):
+        first, *others = copies
+        has_rival = any(other != first for other in others)
+        yield max(first, *others, key=_dearest) if has_rival else first, has_rival
+
+
+def last_news(stored: Iterable[tuple[int, Envelope]]) -> int:
+    """The position of the last numbered event that is no repeat. Shared budgets go by it, to count a run once."""
+    first: dict[bytes, int] = {}
+    for position, event in stored:
+        if isinstance(event, Numbered):
+            first.setdefault(codec.encode(event), position)
+    return max(first.values(), default=0)
 
 
 def evolve(snapshot: Snapshot, event: Numbered) -> None:
@@ -137,11 +153,7 @@ def _conflict(snapshot: Snapshot, seq: int, what: str) -> None:
         snapshot.conflicts.append(Conflict(seq, what))
 
 
-def standing(rivals: Iterable[Numbered]) -> Numbered:
-    """Of rival events the dearest stands, so that a conflict lifts no limit. The bytes break a tie in any order."""
-    return max(rivals, key=_dearest)
-
-
 def _dearest(event: Numbered) -> tuple[int, bytes]:
+    """The bytes break a tie the same way in any order."""
     cost_nano_usd = event.data.known_cost_nano_usd if isinstance(event, UsageReported) else None
     return cost_nano_usd or 0, codec.encode(event)

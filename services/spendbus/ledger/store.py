@@ -7,7 +7,7 @@ import msgspec
 from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import UnknownRun
-from spendbus.ledger.fold import annotate, evolve, fold
+from spendbus.ledger.fold import annotate, evolve, fold, last_news
 from spendbus.ledger.intake import take_in
 from spendbus_events import codec, subjects
 from spendbus_events.runs import Numbered, RunEvent, StateText
@@ -96,7 +96,7 @@ async def with_events(bus: Bus, run_id: str) -> tuple[Snapshot, list[RunEvent]]:
         for position, event in sorted(numbered, key=lambda each: each[1].seq):
             if event.seq > base.last_seq:
                 evolve(base, event)
-            base.position = max(base.position, position)
+                base.position = max(base.position, position)
         for _, control in events:
             if not isinstance(control, Numbered):
                 annotate(base, control)
@@ -104,7 +104,7 @@ async def with_events(bus: Bus, run_id: str) -> tuple[Snapshot, list[RunEvent]]:
     if not events:
         raise UnknownRun(run_id)
     snapshot = fold(event for _, event in events)
-    snapshot.position = numbered[-1][0] if numbered else 0
+    snapshot.position = last_news(numbered)
     return snapshot, [event for _, event in events]
 
 
@@ -122,8 +122,4 @@ async def saved_states(bus: Bus, run_ids: Sequence[str]) -> list[str | None]:
 
 
 def _state_in(data: bytes) -> str | None:
-    try:
-        event = codec.decode(data)
-    except codec.Undecodable:
-        return None
-    return event.data.text if isinstance(event, StateText) else None
+    return event.data.text if isinstance(event := codec.readable(data), StateText) else None

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from itertools import groupby
 
 from msgspec import Struct
 
-from spendbus.ledger.fold import blank, evolve, fold, standing
+from spendbus.ledger.fold import blank, evolve, fold, in_sequence
 from spendbus.policy.ladder import decide
 from spendbus_events.decisions import Decision, NoticeIssued
 from spendbus_events.money import to_usd
@@ -25,15 +24,13 @@ def timeline(events: Sequence[RunEvent]) -> list[Step]:
     if not events:
         return []
     decisions = decide(fold(events))
-    numbered = sorted((event for event in events if isinstance(event, Numbered)), key=lambda event: event.seq)
     run = blank(events[0])
     steps: list[Step] = []
-    for seq, copies in groupby(numbered, key=lambda event: event.seq):
-        event = standing(copies)
+    for event, _ in in_sequence(events):
         before_nano_usd = run.total_nano_usd
         evolve(run, event)
         moments = [("spend", "")] if run.total_nano_usd != before_nano_usd else _moments(event)
-        moments += [_decided(decision) for decision in decisions if decision.data.seq == seq]
+        moments += [_decided(decision) for decision in decisions if decision.data.seq == event.seq]
         steps += [Step(event.time, to_usd(run.total_nano_usd), *moment) for moment in moments]
     return steps
 

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus, Write
+from spendbus.log import logger
 from spendbus.policy.catalogue import Catalogue
 from spendbus_events import codec, subjects
 from spendbus_events.budgets import Change
@@ -47,5 +48,7 @@ class BudgetLog:
     def _take(self, position: int, data: bytes) -> None:
         if position > self._position:
             self._position = position
-            if isinstance(change := codec.decode(data), Change):
+            if isinstance(change := codec.readable(data), Change):
                 self.catalogue.evolve(change)
+            elif change is None:  # The log denies deletes, so failing here would stop every run for good.
+                logger().warning("budget_change_unreadable", position=position)

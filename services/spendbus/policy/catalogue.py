@@ -90,7 +90,7 @@ class Budget:
                 if entry.usage.cost_source == "unknown":
                     unpriced[start_s] = entry.usage.model
         earlier = run.position <= self.after_position
-        history, stale = earlier and run.end is not None, earlier and run.state == "running"
+        history, stale = earlier and run.end is not None, earlier and run.end is None
         for start_s, nano_usd in spent.items():
             terms = self.terms_for(run.start.labels, start_s)
             if terms.scope.end_s is None or terms.scope.end_s > self.made_at_s:

@@ -6,7 +6,8 @@ from collections import Counter
 from datetime import UTC, datetime
 from functools import partial
 
-from spendbus.bus import pull, streams
+from spendbus.bus import lag, pull, streams
+from spendbus.bus.connection import Bus
 from spendbus.ledger import store
 from spendbus.ledger.intake import MAX_AHEAD_S
 from spendbus.policy import pool_store
@@ -18,14 +19,28 @@ from spendbus_events import codec, subjects
 from spendbus_events.budgets import BudgetOpened, BudgetOverridden, Opening
 
 _AT_ONCE = 500
+_BETWEEN_NUDGES_S = 0.02
+
+
+async def nudge_on_changes(bus: Bus) -> None:
+    """Apart from `follow_changes`, which may be busy with a scan. A runner that misses it finds out with its pulse."""
+    changed = asyncio.Event()
+
+    async def hear(_: object) -> None:
+        changed.set()
+
+    await bus.subscribe(f"{subjects.LIVE}.budgets", hear, queue="policy")
+    while await changed.wait():
+        changed.clear()
+        await bus.send(f"{subjects.NUDGE}.all")
+        await asyncio.sleep(_BETWEEN_NUDGES_S)
 
 
 async def follow_changes(shared: Shared) -> None:
     bus = shared.bus
     async for batch in pull.consume(bus, streams.BUDGETS, streams.CHANGES):
         budgets = (await shared.log.refresh()).budgets
-        await bus.send(f"{subjects.NUDGE}.all")
-        changes = [codec.decode(delivery.data) for delivery in batch]
+        changes = [change for delivery in batch if (change := codec.readable(delivery.data))]
         if any(not budgets[name].open for name in {each.subject for each in changes} & budgets.keys()):
             # Those of later batches too, or a bulk load would scan the snapshots once for each batch.
             await _open(shared, [budget for budget in budgets.values() if not budget.open])
@@ -42,7 +57,7 @@ async def follow_changes(shared: Shared) -> None:
 async def _open(shared: Shared, budgets: list[Budget]) -> None:
     """One scan of the snapshots serves them all. It may be repeated, or run on two replicas, to the same end."""
     bus, generations = shared.bus, {budget.generation for budget in budgets}
-    while not await streams.folded_up_to(bus, max(budget.after_position for budget in budgets)):
+    while not await lag.is_past(bus, "ledger", max(budget.after_position for budget in budgets)):
         await asyncio.sleep(0.05)
     first_s = min(budget.terms(None, budget.made_at_s).scope.start_s for budget in budgets)
     since = datetime.fromtimestamp(max(0, first_s - MAX_AHEAD_S), UTC)

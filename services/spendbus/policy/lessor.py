@@ -1,7 +1,6 @@
 """Answering runners under shared budgets: whether a run may start, and whether its next call may."""
 
 import asyncio
-import os
 import time
 from datetime import UTC, datetime
 from functools import partial
@@ -15,12 +14,14 @@ from spendbus.policy import leases, pool_store
 from spendbus.policy.catalogue import Budget, Part, Terms, thread_budget
 from spendbus.policy.pool import count, judge
 from spendbus.policy.shared import Shared
+from spendbus.settings import seconds_in
 from spendbus_events.asks import Admission, Claim, Grant
 from spendbus_events.budgets import THREAD, Pool
 from spendbus_events.decisions import NoticeIssued, Scope
 from spendbus_events.snapshots import Snapshot
 
-LEASE_S = float(os.environ.get("SPENDBUS_LEASE_S") or 10)
+LEASE_S = seconds_in("SPENDBUS_LEASE_S", 10)
+_MOST_SKEW_S = 300
 # After an outage, runners with calls in flight get this long to renew before a lease is taken for a dead runner's.
 _AMNESTY_S = 4.0
 _LEDGER_WAITS_S = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
@@ -46,6 +47,10 @@ class Lessor:
 
     async def _admit(self, request: Admission) -> Grant:
         catalogue, now_s = await self._shared.log.refresh(), time.time()
+        if request.asked_at_s is not None and abs(skew_s := request.asked_at_s - now_s) > _MOST_SKEW_S:
+            return _refusal(
+                f"this host's clock is {skew_s:+,.0f} s off the policy service's; set it right", "wrong_clock"
+            )
         budgets, revision = catalogue.matching(request.labels), catalogue.revision
         if THREAD in request.labels:
             budgets.append(thread_budget(request.thread_cap_nano_usd, now_s))

@@ -1,6 +1,5 @@
 """A pool's count and its ladder. Pure; each function changes the pool that it is given."""
 
-from bisect import bisect_right
 from datetime import UTC, datetime
 from typing import Any
 
@@ -51,7 +50,7 @@ def judge(pool: Pool, now_s: float) -> None:
         return
     if pool.unpriced_model and "inactive" not in pool.levels:
         _notify(pool, now_s, "inactive", text=inactive_text(pool.unpriced_model), model=pool.unpriced_model)
-    step = bisect_right(limits.steps_nano_usd, pool.spent_nano_usd) - 1
+    step = limits.steps_reached(pool.spent_nano_usd) - 1
     if step < pool.steps_reached:
         return
     pool.steps_reached = step + 1
@@ -62,14 +61,20 @@ def judge(pool: Pool, now_s: float) -> None:
         percent = limits.thresholds_percent[step]
         notice = _notify(pool, now_s, LEVELS[step], text=notice_text(LEVELS[step], percent), percent=percent)
         if step >= FOR_AGENTS_FROM:
-            basis = Basis(scope=pool.scope, revision=pool.revision)
-            pool.for_agents.append(replace(notice, data=replace(notice.data, budget=basis)))
+            pool.for_agents.append(for_agents(notice))
+
+
+def for_agents(notice: NoticeIssued) -> NoticeIssued:
+    """Without other runs' spend. It is handed out only while the budget is enforced, whatever held when it was made."""
+    assert notice.data.budget
+    basis = replace(notice.data.budget, runs={}, earlier_nano_usd=0)
+    return replace(notice, data=replace(notice.data, budget=basis, observe=False))
 
 
 def _rearm(pool: Pool) -> None:
     """A raised limit arms the levels above the spend again."""
     assert pool.limits
-    pool.steps_reached = min(pool.steps_reached, bisect_right(pool.limits.steps_nano_usd, pool.spent_nano_usd))
+    pool.steps_reached = min(pool.steps_reached, pool.limits.steps_reached(pool.spent_nano_usd))
     pool.for_agents = [notice for notice in pool.for_agents if LEVELS.index(notice.data.level) < pool.steps_reached]
 
 

@@ -43,11 +43,31 @@ class _Edit(NamedTuple):
     result: asyncio.Future[Any]
 
 
+def pool_in(data: bytes) -> Pool:
+    return _decode_pool(data).data
+
+
+def pool_write(pool: Pool, after: int) -> Write:
+    scope = pool.scope
+    event = PoolTaken(
+        id=f"{scope.name}:{subjects.scope_key(scope)}:snapshot:{after}",
+        source=SOURCE,
+        subject=scope.name,
+        time=datetime.now(UTC),
+        data=pool,
+        sequence=sequence_of(after),
+    )
+    return Write(subjects.pool(scope), codec.encode(event), after)
+
+
+async def send_decisions(bus: Bus, pool: Pool) -> None:
+    await bus.append([Write(subjects.of(each), codec.encode(each), after=0) for each in pool.unsent])
+    pool.unsent = []
+
+
 async def read(bus: Bus, scopes: Sequence[Scope]) -> list[Pool]:
     stored = await bus.last(streams.POOLS, [subjects.pool(scope) for scope in scopes])
-    return [
-        _decode_pool(each.data).data if each else Pool(scope, 0) for each, scope in zip(stored, scopes, strict=True)
-    ]
+    return [pool_in(each.data) if each else Pool(scope, 0) for each, scope in zip(stored, scopes, strict=True)]
 
 
 async def read_copies(bus: Bus, scope: Scope) -> list[Pool]:
@@ -55,7 +75,7 @@ async def read_copies(bus: Bus, scope: Scope) -> list[Pool]:
     newest: dict[str, bytes] = {}
     async for batch in pull.read(bus, streams.POOLS, subjects.pools(scope)):
         newest |= {delivery.subject: delivery.data for delivery in batch}
-    return [_decode_pool(data).data for data in newest.values()]
+    return [pool_in(data) for data in newest.values()]
 
 
 class PoolStore:
@@ -95,7 +115,7 @@ class PoolStore:
     async def _write(self, scope: Scope, edits: list[_Edit]) -> list[Any] | None:
         """None if another replica wrote first."""
         position, pool = self._cache.pop(scope) if scope in self._cache else await self._load(scope)
-        await self._send(pool)  # What a replica decided, and died before sending.
+        await send_decisions(self._bus, pool)  # What a replica decided, and died before sending.
         await self._file_receipts(pool)
         await self._recall_receipts(pool, {run_id for edit in edits for run_id in edit.run_ids})
         now_s, results = time.time(), []
@@ -104,32 +124,24 @@ class PoolStore:
             results.append(edit.apply(pool))
         if any(edit.terms.open for edit in edits):
             judge(pool, now_s)
-        event_id, now = f"{scope.name}:{subjects.scope_key(scope)}:snapshot:{position}", datetime.now(UTC)
-        event = PoolTaken(
-            id=event_id, source=SOURCE, subject=scope.name, time=now, data=pool, sequence=sequence_of(position)
-        )
-        [written] = await self._bus.append([Write(subjects.pool(scope), codec.encode(event), after=position)])
+        [written] = await self._bus.append([pool_write(pool, position)])
         if written is None:
             return None
         for run_id in leases.to_nudge(pool, now_s):
             await self._bus.send(f"{subjects.NUDGE}.run.{run_id}")
-        await self._send(pool)
+        await send_decisions(self._bus, pool)
         self._cache[scope] = _Stored(written, pool)
         return results
 
     async def _load(self, scope: Scope) -> _Stored:
         [stored] = await self._bus.last(streams.POOLS, [subjects.pool(scope)])
-        return _Stored(stored.position, _decode_pool(stored.data).data) if stored else _Stored(0, Pool(scope, 0))
-
-    async def _send(self, pool: Pool) -> None:
-        await self._bus.append([Write(subjects.of(each), codec.encode(each), after=0) for each in pool.unsent])
-        pool.unsent = []
+        return _Stored(stored.position, pool_in(stored.data)) if stored else _Stored(0, Pool(scope, 0))
 
     async def _recall_receipts(self, pool: Pool, run_ids: set[str]) -> None:
         """A run that comes back, as a redelivery or a late event, goes on from what it was counted at."""
         filed_nano_usd = pool.spent_nano_usd - pool.opening_nano_usd
         if (absent := list(run_ids - pool.shares.keys())) and filed_nano_usd:
-            stored = await self._bus.last(streams.RECEIPTS, [_receipt(pool, run_id) for run_id in absent])
+            stored = await self._bus.last(streams.RECEIPTS, [subjects.receipt(pool.scope, run_id) for run_id in absent])
             pool.shares |= {
                 run_id: _decode_receipt(each.data) for run_id, each in zip(absent, stored, strict=True) if each
             }
@@ -144,18 +156,14 @@ class PoolStore:
         ]
         if len(done) <= _MOST_DONE_SHARES:
             return
-        stored = await self._bus.last(streams.RECEIPTS, [_receipt(pool, run_id) for run_id, _ in done])
+        stored = await self._bus.last(streams.RECEIPTS, [subjects.receipt(pool.scope, run_id) for run_id, _ in done])
         writes = {}
         for (run_id, share), each in zip(done, stored, strict=True):
             if not each or _decode_receipt(each.data).position <= share.position:
                 receipt = Share(share.spent_nano_usd, share.seq, share.position, done=True, request=share.request)
                 writes[run_id] = Write(
-                    _receipt(pool, run_id), msgspec.json.encode(receipt), each.position if each else 0
+                    subjects.receipt(pool.scope, run_id), msgspec.json.encode(receipt), each.position if each else 0
                 )
         for run_id, written in zip(writes, await self._bus.append(list(writes.values())), strict=True):
             if written:
                 del pool.shares[run_id]
-
-
-def _receipt(pool: Pool, run_id: str) -> str:
-    return f"{subjects.RECEIPTS}.{subjects.scope_key(pool.scope)}.{run_id}"

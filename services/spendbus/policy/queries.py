@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import BusError
 from spendbus.ledger import projector, store
@@ -98,14 +98,10 @@ async def _catch_up(bus: Bus) -> None:
     """A run is listed only once the policy has seen its snapshot, which the asker may have missed."""
     position = (await streams.state(bus, streams.SNAPSHOTS))["last_seq"]
     deadline_s = time.monotonic() + _CATCH_UP_S
-    for stream, name, _ in streams.consumers("policy"):
-        while True:
-            info = await bus.api(f"CONSUMER.INFO.{stream}.{name}")
-            if info["ack_floor"]["stream_seq"] >= position or not info["num_pending"] + info["num_ack_pending"]:
-                break
-            if time.monotonic() > deadline_s:
-                raise BusError("the policy service is behind the ledger; ask again")
-            await asyncio.sleep(0.02)
+    while not await lag.is_past(bus, "policy", position):
+        if time.monotonic() > deadline_s:
+            raise BusError("the policy service is behind the ledger; ask again")
+        await asyncio.sleep(0.02)
 
 
 async def _budgets(bus: Bus, log: budget_log.BudgetLog, query: Query) -> Items:

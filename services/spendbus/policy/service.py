@@ -9,7 +9,7 @@ from spendbus.bus import answers, pull, streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.errors import UnknownRun
 from spendbus.ledger import store
-from spendbus.policy.changes import follow_changes
+from spendbus.policy.changes import follow_changes, nudge_on_changes
 from spendbus.policy.ladder import decide
 from spendbus.policy.lessor import Lessor
 from spendbus.policy.queries import answer_queries
@@ -36,7 +36,8 @@ async def start(bus: Bus) -> list[Loop]:
         except UnknownRun:
             return msgspec.json.encode(Resumable(known=False))
         [state] = await store.saved_states(bus, [run_id])
-        return msgspec.json.encode(Resumable(known=True, state=state, labels=start.labels if start else {}))
+        labels, cap_nano_usd = (start.labels, start.thread_cap_nano_usd) if start else ({}, None)
+        return msgspec.json.encode(Resumable(True, state, labels, cap_nano_usd))
 
     await answers.answer(bus, "pending", pending)
     await answers.answer(bus, "resume", resume)
@@ -44,7 +45,7 @@ async def start(bus: Bus) -> list[Loop]:
     await answer_queries(bus, shared.log)
     watch = await Watch.start(bus)
     deciders = [_decide(bus, shared, stream, name) for stream, name, _ in streams.consumers("policy")]
-    return [watch.run(), follow_changes(shared), *deciders]
+    return [watch.run(), nudge_on_changes(bus), follow_changes(shared), *deciders]
 
 
 async def _decide(bus: Bus, shared: Shared, stream: str, consumer: str) -> None:

@@ -4,7 +4,6 @@ Each running run has one message in a work queue, which comes round until the ru
 timer for pending decisions is its pulse, and every replica hears those.
 """
 
-import os
 import time
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -15,11 +14,12 @@ from spendbus.bus import pull, streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.ledger import store
 from spendbus.policy.ladder import SOURCE
+from spendbus.settings import seconds_in
 from spendbus_events import codec, subjects
 from spendbus_events.runs import RunLost, Silence
 from spendbus_events.snapshots import Snapshot
 
-LOST_AFTER_S = float(os.environ.get("SPENDBUS_LOST_AFTER_S") or 60)
+LOST_AFTER_S = seconds_in("SPENDBUS_LOST_AFTER_S", 60)
 _MOST_RUNS = 200_000
 
 

@@ -1,5 +1,7 @@
 """The ways in which a run ends."""
 
+from typing import Any
+
 from spendbus.errors import RunStopped
 from spendbus_events.decisions import Abort
 from spendbus_events.runs import MAX_ERROR_LENGTH, End
@@ -11,8 +13,23 @@ OVER_BUDGET = End(state="failed", reason="budget_exceeded", error="the run reach
 RUNNER_LOST = End(state="interrupted", reason="runner_lost", incomplete=True)
 
 
-def failed(reason: str, error: str) -> End:
-    return End(state="failed", reason=reason, error=" ".join(error.split())[:MAX_ERROR_LENGTH])
+class Quoting(End, frozen=True, kw_only=True):
+    """With a provider's or a runtime's own words. They may repeat a prompt or a key, so they stay off the bus."""
+
+    quote: str
+
+
+def failed(reason: str, error: str, quote: object = None) -> End:
+    fields: dict[str, Any] = {"state": "failed", "reason": reason, "error": _one_line(error)}
+    return Quoting(**fields, quote=_one_line(str(quote))) if quote else End(**fields)
+
+
+def for_the_bus(ending: End, cost_nano_usd: int) -> End:
+    return End(state=ending.state, reason=ending.reason, error=ending.error, cost_nano_usd=cost_nano_usd)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:MAX_ERROR_LENGTH]
 
 
 def sign_in_failed(advice: str) -> End:

@@ -47,23 +47,28 @@ class Lease:
         self._due = asyncio.Event()
         self._unanswered_since_s: float | None = None
 
-    async def admit(self, admission: Admission) -> End | None:
+    async def admit(self, labels: dict[str, str], thread_cap_nano_usd: int | None) -> End | None:
         """Why the run may not start, if it may not. Without an answer nobody knows which limits hold."""
-        began_s, warned = time.monotonic(), False
+        began_s = answered_s = time.monotonic()
+        warned = False
         while True:
             try:
-                self._grant = await self._link.ask_lease(admission)
+                self._grant = await self._link.ask_lease(Admission(labels, thread_cap_nano_usd, time.time()))
                 if self._grant.verdict != "wait":
                     return _ending(self._grant) if self._grant.verdict == "refuse" else None
+                answered_s, trouble = time.monotonic(), "a new budget has yet to count what was spent before it"
             except BusError as error:
-                if time.monotonic() - began_s > ADMISSION_S:
+                if time.monotonic() - answered_s > ADMISSION_S:
                     advice = "see `spendbus status`, or on a new bus run `spendbus provision`"
                     raise BusError(f"the policy service does not answer ({error}); {advice}") from error
-                if not warned:
-                    if isinstance(error, NoResponders):
-                        await self._link.check_provisioned()
-                    logger().warning("waiting_for_policy", error=str(error))
+                if isinstance(error, NoResponders) and not warned:
+                    await self._link.check_provisioned()
+                trouble = str(error)
+            if (waited_s := time.monotonic() - began_s) > GIVE_UP_S:
+                raise BusError(f"the run could not start: {trouble}; see `spendbus status`")
+            if not warned and (self._grant.verdict != "wait" or waited_s > _ASK_AGAIN_S):
                 warned = True
+                logger().warning("waiting_for_policy", error=trouble)
             await asyncio.sleep(_RETRY_S)
 
     def refuses(self, *, root: bool) -> bool:

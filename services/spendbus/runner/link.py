@@ -16,11 +16,10 @@ from spendbus.settings import Site
 from spendbus.tasks import until_first_ends
 from spendbus_events import codec, subjects
 from spendbus_events.asks import Admission, Claim, Grant, Pending, Resumable
-from spendbus_events.decisions import AbortIssued, Decision, NoticeIssued
+from spendbus_events.decisions import Decision
 from spendbus_events.envelope import Envelope
 
 PULSE_S = 5.0
-FLUSH_S = 10.0
 START_S = 30.0
 _RETRY_S = 0.25
 _NO_POSITION = 2**62
@@ -147,7 +146,7 @@ class Link:
             if self._outbox and self._outbox.unacknowledged:
                 if self._task is None or self._task.done():  # The event loop is closing, and has cancelled it.
                     self._task = asyncio.create_task(self._stay_linked())
-                async with asyncio.timeout(FLUSH_S):
+                async with asyncio.timeout(self._site.flush_s):
                     await self._delivered.wait()
         except TimeoutError:
             assert self._outbox
@@ -223,7 +222,5 @@ class Link:
         self._listener.on_nudge()
 
     async def _hear(self, message: Any) -> None:
-        with suppress(codec.Undecodable):
-            event = codec.decode(message.data)
-            if isinstance(event, (NoticeIssued, AbortIssued)) and event.subject == self._run_id:
-                self._listener.obey(event)
+        if (decision := codec.decision_in(message.data)) and decision.subject == self._run_id:
+            self._listener.obey(decision)

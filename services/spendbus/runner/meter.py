@@ -27,10 +27,9 @@ from spendbus.runner.lease import Lease
 from spendbus.runner.link import Link
 from spendbus.runner.notices import ROOT, Notices, text_for
 from spendbus.runner.outbox import SOURCE
-from spendbus.settings import BUS_VARIABLES, RunSettings, checked_labels
+from spendbus.settings import BUS_VARIABLES, WEB_SECRETS, RunSettings, checked_labels
 from spendbus.tasks import until_first_ends
 from spendbus_events import runs
-from spendbus_events.asks import Admission
 from spendbus_events.decisions import AbortIssued, Decision, Notice
 from spendbus_events.envelope import MAX_NAME_LENGTH
 from spendbus_events.runs import End
@@ -58,10 +57,11 @@ class Meter:
         """The ending has taken effect: the adapter must stop the agent, once `drained` returns."""
         self.cutting = asyncio.Event()
         self._link = Link(settings.site, self.run_id, self)
-        self._lease = self.gate.shared = Lease(self._link, self.gate, self.obey, self._give_up)
+        self._lease = self.gate.shared = Lease(self._link, self.gate, self.obey, self.stop)
         self._leasing: asyncio.Task[None] | None = None
         self._refusal: End | None = None
         self._labels = settings.labels
+        self._thread_cap_nano_usd = settings.thread_cap_nano_usd
         self._saved_state: str | None = None
         self._obeyed: set[str] = set()
         self._last_key: str | None = None
@@ -69,12 +69,21 @@ class Meter:
 
     @property
     def outcome(self) -> Outcome | None:
-        return outcome_of(self.snapshot, self._saved_state) if self.snapshot else None
+        return self._outcome_of(self.snapshot) if self.snapshot else None
+
+    def _outcome_of(self, snapshot: Snapshot) -> Outcome:
+        outcome = outcome_of(snapshot, self._saved_state)
+        if snapshot.end and isinstance(self.ending, endings.Quoting):
+            return replace(outcome, error=f"{outcome.error}: {self.ending.quote}")
+        return outcome
 
     @property
     def agent_environment(self) -> dict[str, str]:
         """To lay over the runtime's: it hides the bus, and marks the agent's processes."""
-        return {**dict.fromkeys(BUS_VARIABLES, ""), watchdog.MARK: self.run_id}
+        hidden = dict.fromkeys(BUS_VARIABLES + WEB_SECRETS, "")
+        # Or a run that the agent starts would get a bus of its own, outside the shared budgets.
+        no_embedded = {"SPENDBUS_NO_EMBEDDED": "1"} if self.settings.site.nats_url else {}
+        return {**hidden, **no_embedded, watchdog.MARK: self.run_id}
 
     def error(self) -> RunStopped:
         """What to raise to a caller whose call or run was stopped."""
@@ -82,7 +91,7 @@ class Meter:
         ended = replace(
             self.snapshot, end=self.snapshot.end or self.ending or self._lease.refusal or endings.OVER_BUDGET
         )
-        outcome = outcome_of(ended, self._saved_state)
+        outcome = self._outcome_of(ended)
         return BudgetExceeded(outcome) if outcome.budget_exceeded else RunStopped(outcome)
 
     async def open(self) -> None:
@@ -93,7 +102,8 @@ class Meter:
             self.resumed_state = earlier.state
             self.handover = saving.handover(earlier.state or "")
             self._labels = checked_labels(earlier.labels | self._labels)
-        self._refusal = await self._lease.admit(Admission(self._labels, self.settings.thread_cap_nano_usd))
+            self._thread_cap_nano_usd = self._thread_cap_nano_usd or earlier.thread_cap_nano_usd
+        self._refusal = await self._lease.admit(self._labels, self._thread_cap_nano_usd)
 
     async def begin(self, runtime: str, **known: Any) -> None:
         """`known` is what the runtime can say of itself: fields of Start. Raises BudgetExceeded for a refused run."""
@@ -104,7 +114,7 @@ class Meter:
             labels=self._labels,
             origin=settings.origin,
             resumes=settings.resume,
-            thread_cap_nano_usd=settings.thread_cap_nano_usd,
+            thread_cap_nano_usd=self._thread_cap_nano_usd,
             timeout_ms=round(settings.timeout_s * 1000),
             state_tool=settings.state_tool or saving.TOOL,
             **known,
@@ -195,15 +205,18 @@ class Meter:
         self.ending = self.ending or ending
         self.gate.shut()
 
+    def stop(self, ending: End) -> None:
+        """End the run once its calls in flight have finished."""
+        self.shut(ending)
+        self.over.set()
+
     def enforce(self) -> None:
         """The root agent has run into a limit, so the run is over."""
-        self.shut(self._lease.refusal or endings.OVER_BUDGET)
-        self.over.set()
+        self.stop(self._lease.refusal or endings.OVER_BUDGET)
 
     def cut(self, ending: End) -> None:
         """End the run now, calls in flight included."""
-        self.shut(ending)
-        self.over.set()
+        self.stop(ending)
         self.cutting.set()
 
     def finish(self, ending: End) -> None:
@@ -228,8 +241,8 @@ class Meter:
                 self.mark_incomplete()
             for entry in list(self.snapshot.entries.values()):
                 self._emit(runs.UsageReported, replace(entry.usage, final=True))
-            self._emit(runs.RunEnded, replace(self.ending, cost_nano_usd=self.snapshot.total_nano_usd))
-            _log_completion(outcome_of(self.snapshot, None))
+            self._emit(runs.RunEnded, endings.for_the_bus(self.ending, self.snapshot.total_nano_usd))
+            _log_completion(self._outcome_of(self.snapshot))
         await self._link.close()
         if self._callbacks:
             await asyncio.wait(self._callbacks, timeout=_CALLBACKS_S)
@@ -261,10 +274,6 @@ class Meter:
 
     def on_acknowledged(self) -> None:
         self.gate.review()
-
-    def _give_up(self, ending: End) -> None:
-        self.shut(ending)
-        self.over.set()
 
     def _announce(self, notice: Notice) -> None:
         if notice.budget and self.settings.state_tool:

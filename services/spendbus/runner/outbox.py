@@ -30,7 +30,8 @@ BATCH = 256
 
 def folder_of(site: Site) -> Path:
     """One folder for each bus, so that a run never lands on another's."""
-    name = hashlib.sha256(str(Address(site.nats_url)).encode()).hexdigest()[:16] if site.nats_url else "embedded"
+    servers = ",".join(sorted(map(str.strip, str(Address(site.nats_url or "")).split(","))))
+    name = hashlib.sha256(servers.encode()).hexdigest()[:16] if servers else "embedded"
     return site.home / "outbox" / name
 
 
@@ -96,7 +97,8 @@ async def deliver_left_behind(site: Site, bus: Bus) -> None:
 
 
 def _left_behind(site: Site) -> Iterator[Outbox]:
-    for path in sorted(folder_of(site).glob("*.jsonl")):
+    folder = folder_of(site)
+    for path in sorted(folder.parent.glob("*/*.jsonl")):
         try:
             file = path.open("rb")
         except FileNotFoundError:
@@ -106,15 +108,14 @@ def _left_behind(site: Site) -> Iterator[Outbox]:
         except BlockingIOError:
             file.close()
             continue
-        outbox, events = Outbox(path, file), list(_events_in(file))
+        if path.parent != folder:  # Perhaps this bus under another address, but only the user can know.
+            logger().warning("outbox_of_another_bus", path=str(path), this_bus=str(folder))
+            file.close()
+            continue
+        # The runner may have died in the middle of a line.
+        outbox, events = Outbox(path, file), list(filter(None, map(codec.readable, file)))
         outbox.unacknowledged = [_write_of(event) for event in _ended(events, file)]
         yield outbox
-
-
-def _events_in(file: BinaryIO) -> Iterator[Envelope]:
-    for line in file:
-        with suppress(codec.Undecodable):  # The runner died in the middle of a line.
-            yield codec.decode(line)
 
 
 def _ended(events: list[Envelope], file: BinaryIO) -> list[Envelope]:

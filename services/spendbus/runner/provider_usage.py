@@ -39,6 +39,8 @@ class _Usage(Struct):
     cached_content_token_count: Count | None = None
     candidates_token_count: Count | None = None
     thoughts_token_count: Count | None = None
+    iterations: "list[_Usage] | None" = None
+    type: str | None = None
     speed: str | None = None
     service_tier: str | None = None
 
@@ -65,13 +67,15 @@ def read_usage(usage: Any) -> tuple[Tokens, Mapping[str, str]]:
     if given.input_tokens_details:
         details = given.input_tokens_details, given.output_tokens_details
         return _cache_inside(given.input_tokens, given.output_tokens, *details), terms
-    return _anthropic(given, given.input_tokens), terms
+    # Compaction on Anthropic's side is billed, and shows only among the iterations.
+    compactions = [each for each in given.iterations or () if each.type == "compaction"]
+    return sum(map(_anthropic, compactions), _anthropic(given)), terms
 
 
-def _anthropic(given: _Usage, input_tokens: int) -> Tokens:
+def _anthropic(given: _Usage) -> Tokens:
     one_hour = (given.cache_creation or _NONE).ephemeral_1h_input_tokens or 0
     return Tokens(
-        input=input_tokens,
+        input=given.input_tokens or 0,
         output=given.output_tokens or 0,
         reasoning=(given.output_tokens_details or _NONE).thinking_tokens or 0,
         cache_read=given.cache_read_input_tokens or 0,

@@ -6,7 +6,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, cast, get_args
 
@@ -16,7 +16,7 @@ from prometheus_client.utils import floatToGoString
 from starlette.requests import Request
 from starlette.responses import Response
 
-from spendbus.bus import pull, streams
+from spendbus.bus import lag, pull, streams
 from spendbus.bus.connection import Bus
 from spendbus.errors import BusError, SettingsError
 from spendbus.ledger import store
@@ -27,13 +27,12 @@ from spendbus.web.counts import DELAYS_S, MOST_VALUES, SPEND, UNPRICED, Counts
 from spendbus.web.feed import Feed
 from spendbus.web.view import KEPT_S, View
 from spendbus_events import codec, subjects
-from spendbus_events.decisions import AbortReason, Decision
+from spendbus_events.decisions import AbortReason
 from spendbus_events.money import to_usd
 
 _NAMESPACE = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUS_TIMEOUT_S = 4.0
-_OVERLAP_S = 3600
 
 _Rows = Mapping[tuple[str, ...], float]
 
@@ -54,7 +53,7 @@ class Metrics:
         self._feed = feed
         self._namespace = namespace
         self._webhooks = webhooks
-        self._counts = Counts()
+        self._counts = Counts(0)
         self._counted_from: tuple[View, str] | None = None
         self._loaded = False
         feed.on_snapshot.append(lambda run: self._counts.take_run(run))
@@ -64,9 +63,9 @@ class Metrics:
         info = await bus.api(f"STREAM.INFO.{streams.DECISIONS}")
         loops = await self._feed.start(bus)
         source = self._feed.view, info["created"]
-        if source != self._counted_from or info["state"]["last_seq"] < self._counts.position:
-            self._counts, self._counted_from, self._loaded = Counts(), source, False
-        return [*loops, self._follow(bus)]
+        if not self._loaded or source != self._counted_from or info["state"]["last_seq"] < self._counts.position:
+            self._counts, self._counted_from, self._loaded = Counts(time.time() - KEPT_S), source, False
+        return [*loops, self._follow(bus), self._prune()]
 
     async def page(self, _: Request) -> Response:
         families: list[Metric] = []
@@ -81,33 +80,36 @@ class Metrics:
     async def _follow(self, bus: Bus) -> None:
         everything = f"{subjects.DECISIONS}.>"
         if not self._loaded:
-            await self._read_older_runs(bus)
+            await self._read_runs(bus)
             async for batch in pull.read(bus, streams.DECISIONS, everything, from_position=self._counts.position + 1):
                 await self._take(bus, batch)
             self._loaded = True
         async for batch in pull.follow(bus, streams.DECISIONS, everything, from_position=self._counts.position + 1):
             await self._take(bus, batch)
 
-    async def _read_older_runs(self, bus: Bus) -> None:
-        """Those that the feed does not bring: from before its month, or all if it has been past them already."""
-        until_s = time.time() + (_OVERLAP_S if self._feed.view.known else _OVERLAP_S - KEPT_S)
-        async with aclosing(pull.read(bus, streams.SNAPSHOTS, f"{subjects.SNAPSHOTS}.*.*")) as batches:
-            async for batch in batches:
-                for run in await store.snapshots_in(bus, [(each.subject, each.data) for each in batch]):
-                    self._counts.take_run(run)
-                if batch[-1].stored_at_s > until_s:
-                    break
+    async def _prune(self) -> None:
+        while True:
+            await asyncio.sleep(3600)
+            if self._loaded:
+                self._counts.forget_before(time.time() - KEPT_S)
+
+    async def _read_runs(self, bus: Bus) -> None:
+        """All of them, since the feed brings only the last month's."""
+        async for batch in pull.read(bus, streams.SNAPSHOTS, f"{subjects.SNAPSHOTS}.*.*"):
+            for run in await store.snapshots_in(bus, [(each.subject, each.data) for each in batch]):
+                self._counts.take_run(run, first_reading=True)
         while not self._feed.loaded:
             await asyncio.sleep(0.02)
 
     async def _take(self, bus: Bus, batch: list[pull.Delivery]) -> None:
-        found = [(decision, each.stored_at_s) for each in batch if (decision := decision_in(each))]
+        found = [(decision, each.stored_at_s) for each in batch if (decision := codec.decision_in(each.data))]
         of_runs = {decision.subject for decision, _ in found if not decision.data.budget}
-        ahead_of_the_feed = [each for each in of_runs if each not in self._counts.runs and subjects.is_run_id(each)]
-        for run in filter(None, await store.snapshots(bus, ahead_of_the_feed)):
+        unknown = [each for each in of_runs if each not in self._counts.runs and subjects.is_run_id(each)]
+        runs = dict(zip(unknown, await store.snapshots(bus, unknown), strict=True))  # Old, or ahead of the feed.
+        for run in filter(None, runs.values()):
             self._counts.take_run(run)
         for decision, stored_at_s in found:
-            self._counts.take_decision(decision, stored_at_s)
+            self._counts.take_decision(decision, stored_at_s, runs.get(decision.subject))
         self._counts.position = batch[-1].position
 
     def _counted(self) -> Iterator[Metric]:
@@ -138,9 +140,9 @@ class Metrics:
 
     async def _from_the_bus(self) -> list[Metric]:
         bus, log = self._feed.link
-        lag: dict[tuple[str, ...], float] = {(name,): await streams.lag(bus, name) for name in streams.SERVICES}
+        lags: dict[tuple[str, ...], float] = {(name,): await lag.of(bus, name) for name in streams.SERVICES}
         if self._webhooks:
-            lag[streams.WEBHOOKS,] = await streams.lag(bus, streams.WEBHOOKS)
+            lags[streams.WEBHOOKS,] = await lag.of(bus, streams.WEBHOOKS)
         set_aside = (await streams.state(bus, streams.SET_ASIDE))["messages"]
         fill: dict[tuple[str, ...], float] = {}
         for name, budget in sorted((await log.refresh()).budgets.items())[:MOST_VALUES]:
@@ -148,7 +150,7 @@ class Metrics:
             fullest = status.copies[0] if status.copies else status
             fill[name,] = fullest.spent_usd / fullest.limit_usd
         return [
-            self._gauge("consumer_lag", "Messages that a service has yet to finish.", ["service"], lag),
+            self._gauge("consumer_lag", "Messages that a service has yet to finish.", ["service"], lags),
             self._counter("set_aside_events", "Messages that were no valid event.", [], {(): set_aside}),
             self._gauge("shared_budget_fill_ratio", "Spend over limit, of the fullest copy.", ["budget"], fill),
         ]
@@ -163,14 +165,6 @@ class Metrics:
 class _Families(list[Metric]):
     def collect(self) -> Iterable[Metric]:
         return self
-
-
-def decision_in(delivery: pull.Delivery) -> Decision | None:
-    """None for a kind that only a newer release knows."""
-    with suppress(codec.Undecodable):
-        if isinstance(event := codec.decode(delivery.data), Decision):
-            return event
-    return None
 
 
 def _filled(family: CounterMetricFamily | GaugeMetricFamily, rows: _Rows) -> Metric:

@@ -23,8 +23,7 @@ from spendbus.errors import SettingsError
 from spendbus.ledger import store
 from spendbus.log import logger
 from spendbus.tasks import Loop, until_first_ends
-from spendbus.web.metrics import decision_in
-from spendbus_events import subjects
+from spendbus_events import codec, subjects
 from spendbus_events.decisions import Decision, NoticeIssued
 from spendbus_events.money import dollars
 
@@ -83,7 +82,7 @@ class Webhooks:
             await until_first_ends(receive(), *(send(client) for _ in range(_AT_ONCE)))
 
     async def _deliver(self, bus: Bus, client: httpx.AsyncClient, delivery: pull.Delivery) -> None:
-        decision = decision_in(delivery)
+        decision = codec.decision_in(delivery.data)
         if decision and time.time() - delivery.stored_at_s > _GIVE_UP_S:
             logger().warning("webhook_dropped", decision=decision.id)
         elif decision:
@@ -91,7 +90,7 @@ class Webhooks:
             message_id = "msg_" + hashlib.sha256(delivery.subject.encode()).hexdigest()[:32]
             if failure := await self._post(client, message_id, msgspec.json.encode(payload)):
                 cause, asked_s = failure
-                backoff_s = _FIRST_RETRY_S * 2 ** min(_attempt(delivery) - 1, 16)
+                backoff_s = _FIRST_RETRY_S * 2 ** min(delivery.attempt - 1, 16)
                 delay_s = min(max(backoff_s, asked_s), _LONGEST_RETRY_S) * random.uniform(1, 1.2)
                 logger().warning("webhook_failed", decision=decision.id, cause=cause, retry_in_s=round(delay_s, 1))
                 return await pull.put_off(bus, delivery, delay_s)
@@ -155,11 +154,6 @@ async def _labels(bus: Bus, decision: Decision) -> Mapping[str, str]:
         return {}
     [run] = await store.snapshots(bus, [decision.subject])
     return run.start.labels if run and run.start else {}
-
-
-def _attempt(delivery: pull.Delivery) -> int:
-    tokens = delivery.reply.split(".")
-    return int(tokens[4 if len(tokens) == 9 else 6])
 
 
 def _client() -> httpx.AsyncClient:

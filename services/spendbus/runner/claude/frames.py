@@ -68,7 +68,7 @@ class Frames:
         if self._mid_turn or self._unanswered or str(result.get("terminal_reason")).startswith("aborted"):
             return endings.BY_CALLER
         if result.get("is_error"):
-            return endings.failed(result.get("terminal_reason") or "agent_error", _error(result))
+            return _failure(result)
         if self._tasks_were_stopped and self._adapter.at_sdk_ceiling:  # Its result still says success.
             return endings.failed("budget_exceeded", "SDK error_max_budget_usd: background agents were stopped")
         return endings.COMPLETED
@@ -152,8 +152,7 @@ class Frames:
             self._meter.enforce()
         self._adapter.release(ROOT, cut=frame.get("terminal_reason") == "aborted_streaming")
         if frame.get("subtype") == "error_max_budget_usd":
-            self._meter.shut(endings.failed("budget_exceeded", _error(frame)))
-            self._meter.over.set()
+            self._meter.stop(endings.failed("budget_exceeded", f"SDK error_max_budget_usd: {_errors(frame)}"))
         refused_wake_up = not frame.get("num_turns") and (frame.get("origin") or {}).get("kind") == "task-notification"
         if not self._meter.over.is_set() and not refused_wake_up:
             self.last_result = frame
@@ -163,7 +162,12 @@ class Frames:
         self._meter.cut(endings.sign_in_failed("set ANTHROPIC_API_KEY, or sign in with `claude`"))
 
 
-def _error(result: Frame) -> str:
+def _failure(result: Frame) -> End:
+    reason = result.get("terminal_reason") or "agent_error"
     if result.get("subtype") == "success":  # An API error, which the CLI words itself.
-        return f"SDK error: {result.get('result')}"
-    return f"SDK {result.get('subtype')}: {'; '.join(result.get('errors') or [])}"
+        return endings.failed(reason, f"SDK error {result.get('api_error_status') or ''}", result.get("result"))
+    return endings.failed(reason, f"SDK {result.get('subtype')}", _errors(result))
+
+
+def _errors(result: Frame) -> str:
+    return "; ".join(result.get("errors") or [])

@@ -62,7 +62,7 @@ def rises(before: Totals, now: Totals, prices: Prices) -> Iterator[Rise]:
         tokens, nano_usd = usage.tokens, to_nano_usd(usage.cost_usd)
         # Totals fall only when /clear has reset them, and then all of the new figure is a rise.
         if earlier and usage.output_tokens >= earlier.output_tokens and tokens.context >= earlier.tokens.context:
-            tokens = Tokens(*(max(0, count) for count in msgspec.structs.astuple(tokens - earlier.tokens)))
+            tokens = tokens.beyond(earlier.tokens)
             nano_usd = max(0, nano_usd - to_nano_usd(earlier.cost_usd))
         cost = prices.cost(
             model,

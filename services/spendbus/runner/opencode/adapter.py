@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from spendbus.prices import UNPRICED
 from spendbus.runner import saving
 from spendbus.runner.gate import Hold
 from spendbus.runner.meter import Meter
@@ -23,6 +24,7 @@ class _Call:
     stream: usage.Stream = field(default_factory=usage.Stream)
     accepted: bool = False
     streaming: bool = False
+    finished: bool = False
     has_children: bool = False
 
 
@@ -87,7 +89,7 @@ class Adapter:
                 if not call.accepted:  # A refused request is not billed.
                     self._close(key)
             else:
-                call.streaming = False
+                call.streaming, call.finished = False, not message.cut
                 if call.stream.tokens:
                     self._close(key)
                 if message.cut:  # Even a stream that showed usage may have had more to show.
@@ -96,7 +98,7 @@ class Adapter:
     def settle(self, session: wire.Session, kinds: tuple[str, ...] | None = None) -> None:
         """The session's calls of these kinds are over, and its totals are current."""
         over = [key for key in self._calls if key[0] == session.id and (kinds is None or key[1] in kinds)]
-        unseen = any(self._calls[key].accepted and not self._calls[key].stream.tokens for key in over)
+        unseen = [call for key in over if (call := self._calls[key]).accepted and not call.stream.tokens]
         holds = [self._count(key) for key in over]
         if not any(call.stream.whole for key, call in self._calls.items() if key[0] == session.id):
             model = self._models.get(session.id) or session.model
@@ -104,6 +106,9 @@ class Adapter:
                 tokens, nano_usd = surplus
                 self._record(session.id, model, tokens, nano_usd if self.cards.get(model) else None)
             elif unseen:  # The provider took the call, and neither its stream nor OpenCode says what it used.
+                for call in unseen:
+                    if call.finished:
+                        self._meter.record(call.model.id, Tokens(), UNPRICED, provider=call.model.provider)
                 self._meter.mark_incomplete()
         for hold in holds:
             self._meter.gate.leave(hold)

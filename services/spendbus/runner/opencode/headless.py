@@ -21,7 +21,7 @@ from spendbus.tasks import despite_cancellation, until_first_ends
 from spendbus_events.runs import End
 
 _POLL_S = 0.25
-_STOPPING_S = 3.0
+_STOPPING_S = 10.0
 _PROMPTING = ["session.execution.succeeded", "session.execution.failed", "permission.asked", "form.created"]
 _SHOWN = ["session.text.ended", "session.tool.input.started", "session.tool.called"]
 
@@ -144,8 +144,7 @@ class _Work:
             self._stop_for_question(f"the agent asked a question and nobody can answer it; {advice}")
 
     def _stop_for_question(self, error: str) -> None:
-        self._meter.shut(endings.failed("needs_answer", error))
-        self._meter.over.set()
+        self._meter.stop(endings.failed("needs_answer", error))
 
     async def _finish(self) -> None:
         root = await self._server.session(self.adapter.root_id)
@@ -161,8 +160,8 @@ class _Work:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._server.process.wait(), 0.5)
         status = self._server.process.returncode
-        cause = f"stopped answering: {error}" if status is None else f"ended by itself, with status {status}"
-        self._meter.cut(endings.failed("runtime_error", f"the OpenCode server {cause}"))
+        cause = "stopped answering" if status is None else f"ended by itself, with status {status}"
+        self._meter.cut(endings.failed("runtime_error", f"the OpenCode server {cause}", status is None and error))
 
     async def wind_up(self) -> None:
         """Interrupt the whole tree, since background children outlive their parent, and read each session's totals."""
@@ -179,6 +178,8 @@ class _Work:
                         self.adapter.settle(await server.session(session_id))
                     await self._interrupt()  # A subagent's end may have woken its parent.
                     idle = True
+            if self.adapter.unsettled():
+                meter.mark_incomplete()
         await server.stop(idle=idle)
         await meter.end()
 
@@ -192,4 +193,4 @@ def _failure(error: dict[str, Any] | None) -> End:
     error = error or {"message": "the session failed"}
     if error.get("type") == "provider.auth":
         return endings.sign_in_failed("sign in with `opencode auth login`, or check the provider's key")
-    return endings.failed("agent_error", f"OpenCode {error.get('type', 'error')}: {error.get('message')}")
+    return endings.failed("agent_error", f"OpenCode {error.get('type', 'error')}", error.get("message"))

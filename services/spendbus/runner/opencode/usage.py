@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from spendbus.prices import ModelPrice
 from spendbus.runner.opencode.wire import Rates, Session
@@ -84,13 +84,14 @@ class Tally:
         self._nano_usd += cost_nano_usd(card, tokens, as_opencode=True) or 0
 
     def take_surplus(self, session: Session) -> tuple[Tokens, int] | None:
-        more = session.tokens.tokens - self._tokens
+        total = session.tokens.tokens
+        more = total.beyond(self._tokens)
         nano_usd = to_nano_usd(session.cost) - self._nano_usd
-        if more.context <= 0 and more.output <= 0:  # The same tokens, perhaps under other headings.
+        if total.context <= self._tokens.context and not more.output:  # The same tokens, perhaps under other headings.
             if nano_usd <= _ROUNDING_NANO_USD:
                 return None
             more = Tokens()
-        more, nano_usd = Tokens(*(max(0, count) for count in astuple(more))), max(0, nano_usd)
+        nano_usd = max(0, nano_usd)
         self._tokens += more
         self._nano_usd += nano_usd
         return more, nano_usd
