@@ -48,6 +48,11 @@ def snapshot(run_id: str) -> str:
     return f"{SNAPSHOTS}.{partition(run_id)}.{run_id}"
 
 
+def awaited(run_id: str) -> str:
+    """Where the policy tells the ledger that it waits for this run's snapshot."""
+    return f"{NUDGE}.ledger.{run_id}"
+
+
 def state(run_id: str) -> str:
     return f"{STATE}.{run_id}"
 

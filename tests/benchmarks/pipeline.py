@@ -13,6 +13,7 @@ import nats
 
 from spendbus.bus import lag
 from spendbus.bus.connection import Write
+from spendbus.ledger import store
 from spendbus_events import codec, subjects
 from spendbus_events.limits import Limits
 from spendbus_events.runs import RunStarted, Start, UsageReported
@@ -155,6 +156,8 @@ async def _drain_rates(cluster):
         began_s = time.perf_counter()
         await eventually(drained, timeout_s=300)
         ours = BACKLOG / (time.perf_counter() - began_s)
+        runs = await store.snapshots(bus, [f"run-{number}" for number in range(LIVE_RUNS)])
+        assert sum(run.last_seq for run in runs) == BACKLOG
     client = await _admin(cluster)
     subscription = await client.jetstream().pull_subscribe(f"{subjects.EVENTS}.>", "bare")
     began_s, count = time.perf_counter(), 0

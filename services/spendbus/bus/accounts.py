@@ -32,7 +32,9 @@ _SERVICES_SEND = [
     *(f"{root}.>" for root in (subjects.DECISIONS, subjects.RUNNING, subjects.SET_ASIDE, subjects.NUDGE)),
     *("$JS.ACK.>", "_INBOX.>", "_R_.>"),
 ]
-_SERVICES_HEAR = [f"{root}.>" for root in (subjects.ASK, subjects.QUERY, subjects.HEALTH, subjects.LIVE)]
+_SERVICES_HEAR = [
+    f"{root}.>" for root in (subjects.ASK, subjects.QUERY, subjects.HEALTH, subjects.LIVE, subjects.NUDGE)
+]
 # An operator can also run agents, import, rebuild and restore.
 _OPERATORS_SEND = [
     *_READ,

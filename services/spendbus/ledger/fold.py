@@ -101,6 +101,17 @@ def annotate(snapshot: Snapshot, event: Control) -> None:
         snapshot.lost_after_seq = max(event.data.after_seq, snapshot.lost_after_seq or 0)
 
 
+def is_pressing(snapshot: Snapshot | None, event: RunEvent) -> bool:
+    """Whether the event ends the run or seems to call for a decision. It only sets which run is folded first."""
+    if type(event) is not UsageReported:
+        return type(event) in (AbortRequested, RunEnded)
+    if snapshot is None or (step_nano_usd := snapshot.next_step_nano_usd) is None:
+        return snapshot is None
+    entry = snapshot.entries.get(event.data.key)
+    rise_nano_usd = (event.data.cost_nano_usd or 0) - (entry.usage.cost_nano_usd or 0 if entry else 0)
+    return snapshot.total_nano_usd + rise_nano_usd >= step_nano_usd
+
+
 def _begin(snapshot: Snapshot, event: Numbered) -> None:
     snapshot.started_at = event.time
     if event.seq == 1:  # Otherwise the limits are in the gap, and no guess may stop the run.

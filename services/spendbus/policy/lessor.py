@@ -15,6 +15,7 @@ from spendbus.policy.catalogue import Budget, Part, Terms, thread_budget
 from spendbus.policy.pool import count, judge
 from spendbus.policy.shared import Shared
 from spendbus.settings import seconds_in
+from spendbus_events import subjects
 from spendbus_events.asks import Admission, Claim, Grant
 from spendbus_events.budgets import THREAD, Pool
 from spendbus_events.decisions import NoticeIssued, Scope
@@ -129,6 +130,7 @@ class Lessor:
             [run] = await store.snapshots(self._shared.bus, [run_id])
             if run and run.last_seq >= seq:
                 return run
+            await self._shared.bus.send(subjects.awaited(run_id))
             await asyncio.sleep(wait_s)
         try:
             return await store.refolded(self._shared.bus, run_id)

@@ -1,5 +1,6 @@
 """The policy service: it writes the decisions that snapshots call for, each once, and answers runners."""
 
+import asyncio
 from typing import Any
 
 import msgspec
@@ -18,8 +19,10 @@ from spendbus.policy.watch import Watch, watch_write
 from spendbus.tasks import Loop
 from spendbus_events import codec, subjects
 from spendbus_events.asks import Pending, Resumable
+from spendbus_events.snapshots import Snapshot
 
 _REMEMBERED = 8192
+_BETWEEN_COUNTS_S = 0.02
 
 
 async def start(bus: Bus) -> list[Loop]:
@@ -44,11 +47,41 @@ async def start(bus: Bus) -> list[Loop]:
     await answers.answer(bus, "lease", Lessor(shared).answer)
     await answer_queries(bus, shared.log)
     watch = await Watch.start(bus)
-    deciders = [_decide(bus, shared, stream, name) for stream, name, _ in streams.consumers("policy")]
-    return [watch.run(), nudge_on_changes(bus), follow_changes(shared), *deciders]
+    counting = _Counting(shared)
+    deciders = [_decide(bus, counting, stream, name) for stream, name, _ in streams.consumers("policy")]
+    return [watch.run(), counting.run(), nudge_on_changes(bus), follow_changes(shared), *deciders]
 
 
-async def _decide(bus: Bus, shared: Shared, stream: str, consumer: str) -> None:
+class _Counting:
+    """Snapshots are counted into shared budgets apart from the deciding, so that no run's abort waits for a pool."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._runs: dict[str, Snapshot] = {}
+        self._deliveries: list[pull.Delivery] = []
+        self._arrived = asyncio.Event()
+
+    def add(self, runs: list[Snapshot], deliveries: list[pull.Delivery]) -> None:
+        for run in runs:
+            if run.position >= self._runs.get(run.run_id, run).position:
+                self._runs[run.run_id] = run
+        self._deliveries += deliveries
+        self._shared.bus.unfinished.add(self)
+        self._arrived.set()
+
+    async def run(self) -> None:
+        bus = self._shared.bus
+        while await self._arrived.wait():
+            self._arrived.clear()
+            runs, deliveries, self._runs, self._deliveries = self._runs, self._deliveries, {}, []
+            await self._shared.count(list(runs.values()))
+            await pull.acknowledge(bus, deliveries)
+            if not self._deliveries:
+                bus.unfinished.discard(self)
+            await asyncio.sleep(_BETWEEN_COUNTS_S)
+
+
+async def _decide(bus: Bus, counting: _Counting, stream: str, consumer: str) -> None:
     # It only saves writes: each goes to a subject of its own, which takes one message.
     written: LRUCache[Any, bool] = LRUCache(_REMEMBERED)
     async for batch in pull.consume(bus, stream, consumer):
@@ -63,5 +96,4 @@ async def _decide(bus: Bus, shared: Shared, stream: str, consumer: str) -> None:
                 writes[spell] = watch_write(snapshot.run_id)
         await bus.append(list(writes.values()))
         written.update(dict.fromkeys(writes, True))
-        await shared.count(snapshots)
-        await pull.acknowledge(bus, batch)
+        counting.add(snapshots, batch)
