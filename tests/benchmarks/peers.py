@@ -182,7 +182,7 @@ async def _governed(port, team):
         yield call
 
 
-async def _call_times_s(sides, pause_s, rounds=10, calls=100):
+async def _call_times_s(sides, pause_s, rounds=20, calls=100):
     """The sides take turns, and the first round warms them up."""
     times_s = [[] for _ in sides]
     async with sides[0]() as first, sides[1]() as second, sides[2]() as third:
@@ -196,7 +196,7 @@ async def _call_times_s(sides, pause_s, rounds=10, calls=100):
     return [each[calls:] for each in times_s]
 
 
-async def _calls_a_second(side, length_s=6):
+async def _calls_a_second(side, length_s=20):
     async def caller():
         count = 0
         async with side() as call:

@@ -22,7 +22,7 @@ from tests.benchmarks.harness import Figure, percentile
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 
-PROBES, LOAD, LOADED_RUNS = 300, 2000, 500
+ROUNDS, PROBES, LOAD, LOADED_RUNS = 4, 300, 2000, 500
 LIVE_RUNS, BACKLOG = 5000, 100_000
 _forking = multiprocessing.get_context("fork")
 
@@ -31,7 +31,10 @@ def measure():
     with tempfile.TemporaryDirectory() as folder:
         with Cluster(Path(folder) / "delay", services=["all"]) as cluster, _apart(_relay, cluster):
             for name, rate in (("idle", 0), (f"at {LOAD:,} events/s", LOAD)):
-                ours, bare = (_delays_s(cluster, rate, bare) for bare in (False, True))
+                ours, bare = [], []
+                for turn in range(ROUNDS):
+                    ours += _delays_s(cluster, rate, f"{rate}-{turn}", bare=False)
+                    bare += _delays_s(cluster, rate, f"{rate}-{turn}", bare=True)
                 for percent in (50, 99):
                     mine, floor = percentile(ours, percent), percentile(bare, percent)
                     yield Figure(
@@ -103,9 +106,9 @@ async def _relay(ready, cluster):
     await asyncio.Future()
 
 
-async def _load(ready, cluster, rate, bare):
+async def _load(ready, cluster, rate, name, bare):
     bus, tick_s = await cluster.connect("admin"), 0.005
-    writes = (event(f"load-{number}", seq) for seq in itertools.count(1) for number in range(LOADED_RUNS))
+    writes = (event(f"load{name}-{number}", seq) for seq in itertools.count(1) for number in range(LOADED_RUNS))
     began_s = time.perf_counter()
     for tick in itertools.count():
         for write in itertools.islice(writes, int(rate * tick_s)):
@@ -115,9 +118,9 @@ async def _load(ready, cluster, rate, bare):
         await asyncio.sleep(began_s + (tick + 1) * tick_s - time.perf_counter())
 
 
-def _delays_s(cluster, rate, bare):
-    with _apart(_load, cluster, rate, bare):
-        return asyncio.run(_probe(cluster, f"probe{rate}", bare))
+def _delays_s(cluster, rate, name, bare):
+    with _apart(_load, cluster, rate, name, bare):
+        return asyncio.run(_probe(cluster, f"probe{name}", bare))
 
 
 async def _probe(cluster, name, bare):
