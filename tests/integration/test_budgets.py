@@ -21,6 +21,8 @@ from spendbus.bus import pull, streams
 from spendbus.bus.connection import Write
 from spendbus.bus.server import free_port
 from spendbus.operate import operator_bus
+from spendbus.policy import pool_store
+from spendbus.policy.budget_log import BudgetLog
 from spendbus.runner import lease
 from spendbus.simulator.calls import Reply
 from spendbus.simulator.provider import Provider
@@ -556,3 +558,21 @@ async def test_mistakes_from_python_are_named(team):
     for attempt, text in mistakes:
         with pytest.raises(spendbus.SettingsError, match=text):
             await attempt
+
+
+async def test_a_backlog_of_ended_runs_is_counted_and_filed_in_steps(cluster, team):
+    await budget(team, 100)
+    cluster.kill("policy")
+    async with runner_client(cluster) as client, await cluster.connect("operator") as bus:
+
+        async def finished():
+            await (run := PlainRun(client)).start(labels={"team": team})
+            await run.spend(2, 1)
+            await run.event(3, "ended", {"state": "completed"})
+
+        await asyncio.gather(*(finished() for _ in range(600)))
+        await asyncio.to_thread(cluster.start, "policy", env=SHORT_LEASES)
+        await standing(team, 6)
+        scope = (await BudgetLog(bus).refresh()).budgets[team].terms(None, 0).scope
+        [pool] = await pool_store.read(bus, [scope])
+    assert len(pool.shares) <= 256 + 64

@@ -8,20 +8,22 @@ import msgspec
 from cachetools import LRUCache
 
 from spendbus.bus import pull, streams
-from spendbus.bus.connection import Bus, Stored, Write
+from spendbus.bus.connection import Bus, Write
 from spendbus.ledger import store
-from spendbus.ledger.fold import annotate, blank, evolve, is_pressing
+from spendbus.ledger.extending import extend, news_for
+from spendbus.ledger.fold import blank, is_pressing
 from spendbus.ledger.intake import take_in
 from spendbus.ledger.turns import Turns
 from spendbus.log import logger
 from spendbus.tasks import Loop
 from spendbus_events import codec, subjects
 from spendbus_events.envelope import sequence_of
-from spendbus_events.runs import Numbered, RunEvent
+from spendbus_events.runs import RunEvent
 from spendbus_events.snapshots import Snapshot, SnapshotTaken
 
 SOURCE = "spendbus/ledger"
 _CACHED_RUNS = 32_768
+_MENDED_AT_ONCE = 8
 
 Arrivals = dict[int, tuple[RunEvent, pull.Delivery]]
 
@@ -35,7 +37,8 @@ class _Revision(NamedTuple):
 async def start(bus: Bus) -> list[Loop]:
     ledger = _Ledger(bus)
     await bus.subscribe(subjects.awaited("*"), ledger.hear_awaited)
-    return [ledger.write(), *(ledger.take_in(stream, name) for stream, name, _ in streams.consumers("ledger"))]
+    intakes = [ledger.take_in(stream, name) for stream, name, _ in streams.consumers("ledger")]
+    return [*intakes, ledger.write(), *(ledger.mend() for _ in range(_MENDED_AT_ONCE))]
 
 
 def snapshot_write(snapshot: Snapshot, after: int | None) -> Write:
@@ -57,7 +60,8 @@ class _Ledger:
         # It only saves a read. If another replica has moved on, the write fails and the snapshot is read again.
         self._cache: LRUCache[str, _Revision] = LRUCache(_CACHED_RUNS)
         self._turns: Turns[tuple[RunEvent, pull.Delivery]] = Turns()
-        self._refolding = asyncio.Semaphore(subjects.PARTITIONS)
+        self._apart: dict[str, Arrivals] = {}
+        self._to_mend: asyncio.Queue[str] = asyncio.Queue()
 
     async def take_in(self, stream: str, consumer: str) -> None:
         async for batch in pull.consume(self._bus, stream, consumer):
@@ -78,57 +82,73 @@ class _Ledger:
         self._turns.join(run_id, delivery.position, (event, delivery), written_at_s=known.written_at_s if known else 0)
         if is_pressing(known.snapshot if known else None, event):
             self._turns.hurry(run_id)
-        self._bus.unfinished.add(self)
+        self._bus.unfinished.add(delivery.position)
 
     async def hear_awaited(self, nudge: Any) -> None:
         self._turns.hurry(nudge.subject.rpartition(".")[2])
 
     async def write(self) -> None:
         while runs := await self._turns.next():
-            beaten = await self._write(runs)
+            for run_id in runs.keys() & self._apart.keys():
+                self._apart[run_id] |= runs.pop(run_id)
+            beaten = await self._write(runs, list(runs), afresh=False)
             while beaten:
-                beaten = await self._write(beaten, afresh=True)
-            await pull.acknowledge(self._bus, (each for run in runs.values() for _, each in run.values()))
-            if not self._turns.waiting:
-                self._bus.unfinished.discard(self)
+                beaten = await self._write(runs, beaten, afresh=True)
+            for arrivals in runs.values():
+                await self._finish(arrivals)
 
-    async def _write(self, runs: dict[str, Arrivals], *, afresh: bool = False) -> dict[str, Arrivals]:
-        """Gives back the runs whose snapshot another replica wrote first."""
-        known, unread = {}, []
-        for run_id, arrivals in runs.items():
+    async def _write(self, runs: dict[str, Arrivals], run_ids: list[str], *, afresh: bool) -> list[str]:
+        """Gives the runs whose snapshot another replica wrote first. One that is set apart leaves `runs`."""
+        changed, unread = [], []
+        for run_id in run_ids:
             # A run that begins here is unlikely to have a snapshot, and if it has, the write finds that out.
-            revision = self._cache.get(run_id) or _before_any(arrivals)
-            if not afresh and _follows(revision.snapshot, arrivals):
-                known[run_id] = revision
-            else:
+            number, snapshot, _ = self._cache.get(run_id) or _Revision(0, _blank(runs[run_id]))
+            if afresh or (news := news_for(snapshot, _events(runs[run_id]))) is None:
                 unread.append(run_id)
-        changed = [revision for run_id, revision in known.items() if _extend(revision.snapshot, runs[run_id])]
-        if unread:
-            stored = await self._bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id) for run_id in unread])
-            anew = [self._from_stored(run_id, runs[run_id], each) for run_id, each in zip(unread, stored, strict=True)]
-            changed += filter(None, await asyncio.gather(*anew))
+            elif news:
+                changed.append(_Revision(number, extend(snapshot, news)))
+        stored = await self._bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id) for run_id in unread])
+        for run_id, each in zip(unread, stored, strict=True):
+            found = store.readable(run_id, each.data) if each else _blank(runs[run_id])
+            if not found or (news := news_for(found, _events(runs[run_id]))) is None:
+                self._apart[run_id] = runs.pop(run_id)
+                self._to_mend.put_nowait(run_id)
+            elif news:
+                changed.append(_Revision(each.position if each else 0, extend(found, news)))
+        return await self._store(changed)
+
+    async def mend(self) -> None:
+        """Runs that need events from the stream are folded apart, so that no other run waits for the reading."""
+        while run_id := await self._to_mend.get():
+            arrivals, self._apart[run_id] = self._apart[run_id], {}
+            while await self._store(await self._from_the_stream(run_id, arrivals)):
+                pass
+            await self._finish(arrivals)
+            for event, delivery in self._apart.pop(run_id).values():
+                self._queue(event, delivery)
+
+    async def _from_the_stream(self, run_id: str, arrivals: Arrivals) -> list[_Revision]:
+        [stored] = await self._bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id)])
+        if stored and (snapshot := store.readable(run_id, stored.data)):  # Mostly another replica has the others.
+            since = dict(await store.history(self._bus, run_id, from_position=snapshot.position + 1))
+            if (news := news_for(snapshot, _events(arrivals) | since)) is not None:
+                return [_Revision(stored.position, extend(snapshot, news))] if news else []
+        elif stored:
+            logger().warning("snapshot_unreadable", run_id=run_id)
+        return [_Revision(stored.position if stored else 0, await store.refolded(self._bus, run_id))]
+
+    async def _store(self, changed: list[_Revision]) -> list[str]:
         written = await self._bus.append([snapshot_write(snapshot, number) for number, snapshot, _ in changed])
-        beaten = {}
         for position, (_, snapshot, _) in zip(written, changed, strict=True):
-            if position is None:
-                beaten[snapshot.run_id] = runs[snapshot.run_id]
             if position is None or snapshot.end:
                 self._cache.pop(snapshot.run_id, None)
             else:
                 self._cache[snapshot.run_id] = _Revision(position, snapshot, time.monotonic())
-        return beaten
+        return [each.snapshot.run_id for position, each in zip(written, changed, strict=True) if position is None]
 
-    async def _from_stored(self, run_id: str, arrivals: Arrivals, stored: Stored | None) -> _Revision | None:
-        """None if the stored snapshot has these events already."""
-        number = stored.position if stored else 0
-        snapshot = store.readable(run_id, stored.data) if stored else _before_any(arrivals).snapshot
-        if snapshot is None:
-            logger().warning("snapshot_unreadable", run_id=run_id)
-        elif _follows(snapshot, arrivals):
-            return _Revision(number, snapshot) if _extend(snapshot, arrivals) else None
-        # Only the whole history tells a late event from a repeat or a conflict.
-        async with self._refolding:
-            return _Revision(number, await store.refolded(self._bus, run_id))
+    async def _finish(self, arrivals: Arrivals) -> None:
+        await pull.acknowledge(self._bus, (delivery for _, delivery in arrivals.values()))
+        self._bus.unfinished.difference_update(arrivals)
 
 
 def _set_aside(delivery: pull.Delivery, error: Exception) -> Write:
@@ -137,27 +157,9 @@ def _set_aside(delivery: pull.Delivery, error: Exception) -> Write:
     return Write(f"{subjects.SET_ASIDE}.{delivery.position}", msgspec.json.encode(note), 0)
 
 
-def _before_any(arrivals: Arrivals) -> _Revision:
-    return _Revision(0, blank(arrivals[min(arrivals)][0]))
+def _blank(arrivals: Arrivals) -> Snapshot:
+    return blank(arrivals[min(arrivals)][0])
 
 
-def _news(snapshot: Snapshot, arrivals: Arrivals) -> list[tuple[int, RunEvent]]:
-    events = ((position, event) for position, (event, _) in sorted(arrivals.items()))
-    return [each for each in events if each[0] > snapshot.position or not isinstance(each[1], Numbered)]
-
-
-def _follows(snapshot: Snapshot, arrivals: Arrivals) -> bool:
-    """Whether each numbered event is the run's next."""
-    numbers = (event.seq for _, event in _news(snapshot, arrivals) if isinstance(event, Numbered))
-    return all(seq == due for due, seq in enumerate(numbers, snapshot.last_seq + 1))
-
-
-def _extend(snapshot: Snapshot, arrivals: Arrivals) -> bool:
-    """Whether there was anything new."""
-    for position, event in (news := _news(snapshot, arrivals)):
-        if isinstance(event, Numbered):
-            evolve(snapshot, event)
-            snapshot.position = position
-        else:
-            annotate(snapshot, event)
-    return bool(news)
+def _events(arrivals: Arrivals) -> dict[int, RunEvent]:
+    return {position: event for position, (event, _) in arrivals.items()}

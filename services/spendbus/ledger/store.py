@@ -68,11 +68,11 @@ async def newest_snapshots(bus: Bus, count: int) -> list[Snapshot]:
         span *= 4
 
 
-async def history(bus: Bus, run_id: str) -> list[tuple[int, RunEvent]]:
+async def history(bus: Bus, run_id: str, *, from_position: int = 1) -> list[tuple[int, RunEvent]]:
     """A run's events with their positions, in the order stored."""
     events = []
     if subjects.is_run_id(run_id):
-        async for batch in pull.read(bus, streams.EVENTS, subjects.history(run_id)):
+        async for batch in pull.read(bus, streams.EVENTS, subjects.history(run_id), from_position=from_position):
             for delivery in batch:
                 try:
                     event = take_in(delivery.subject, delivery.data, delivery.stored_at_s)
@@ -92,7 +92,9 @@ async def with_events(bus: Bus, run_id: str) -> tuple[Snapshot, list[RunEvent]]:
     """Where a retention has removed the run's first events, its snapshot stands in for them and none are given."""
     events = await history(bus, run_id)
     numbered = [(position, event) for position, event in events if isinstance(event, Numbered)]
-    if all(event.seq != 1 for _, event in numbered) and (base := await _expired(bus, run_id)):
+    base = await _under_a_retention(bus, run_id)
+    # An outbox that is delivered late may bring the first events back, as repeats.
+    if base and (all(event.seq != 1 for _, event in numbered) or base.position < numbered[0][0]):
         for position, event in sorted(numbered, key=lambda each: each[1].seq):
             if event.seq > base.last_seq:
                 evolve(base, event)
@@ -108,7 +110,7 @@ async def with_events(bus: Bus, run_id: str) -> tuple[Snapshot, list[RunEvent]]:
     return snapshot, [event for _, event in events]
 
 
-async def _expired(bus: Bus, run_id: str) -> Snapshot | None:
+async def _under_a_retention(bus: Bus, run_id: str) -> Snapshot | None:
     if not subjects.is_run_id(run_id) or (await streams.state(bus, streams.EVENTS))["first_seq"] <= 1:
         return None
     [stored] = await bus.last(streams.SNAPSHOTS, [subjects.snapshot(run_id)])

@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _CACHED_POOLS = 16_384
 _MOST_DONE_SHARES = 64
+_RECEIPTS_AT_ONCE = 256
 _decode_pool = msgspec.json.Decoder(PoolTaken).decode
 _decode_receipt = msgspec.json.Decoder(Share).decode
 
@@ -154,16 +155,20 @@ class PoolStore:
             for run_id, share in pool.shares.items()
             if share.done and not (share.lease and share.lease.expires_at_s > now_s)
         ]
-        if len(done) <= _MOST_DONE_SHARES:
-            return
+        if len(done) > _MOST_DONE_SHARES:
+            for at in range(0, len(done), _RECEIPTS_AT_ONCE):
+                await self._file(pool, done[at : at + _RECEIPTS_AT_ONCE])
+
+    async def _file(self, pool: Pool, done: list[tuple[str, Share]]) -> None:
         stored = await self._bus.last(streams.RECEIPTS, [subjects.receipt(pool.scope, run_id) for run_id, _ in done])
         writes = {}
         for (run_id, share), each in zip(done, stored, strict=True):
-            if not each or _decode_receipt(each.data).position <= share.position:
-                receipt = Share(share.spent_nano_usd, share.seq, share.position, done=True, request=share.request)
-                writes[run_id] = Write(
-                    subjects.receipt(pool.scope, run_id), msgspec.json.encode(receipt), each.position if each else 0
-                )
+            receipt = Share(share.spent_nano_usd, share.seq, share.position, done=True, request=share.request)
+            data = msgspec.json.encode(receipt)
+            if each and each.data == data:
+                del pool.shares[run_id]
+            elif not each or _decode_receipt(each.data).position <= share.position:
+                writes[run_id] = Write(subjects.receipt(pool.scope, run_id), data, each.position if each else 0)
         for run_id, written in zip(writes, await self._bus.append(list(writes.values())), strict=True):
             if written:
                 del pool.shares[run_id]

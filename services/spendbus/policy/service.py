@@ -1,6 +1,5 @@
 """The policy service: it writes the decisions that snapshots call for, each once, and answers runners."""
 
-import asyncio
 from typing import Any
 
 import msgspec
@@ -10,7 +9,10 @@ from spendbus.bus import answers, pull, streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.errors import UnknownRun
 from spendbus.ledger import store
+from spendbus.policy import pool_store
+from spendbus.policy.catalogue import thread_budget
 from spendbus.policy.changes import follow_changes, nudge_on_changes
+from spendbus.policy.counting import Counting
 from spendbus.policy.ladder import decide
 from spendbus.policy.lessor import Lessor
 from spendbus.policy.queries import answer_queries
@@ -19,10 +21,9 @@ from spendbus.policy.watch import Watch, watch_write
 from spendbus.tasks import Loop
 from spendbus_events import codec, subjects
 from spendbus_events.asks import Pending, Resumable
-from spendbus_events.snapshots import Snapshot
+from spendbus_events.budgets import THREAD
 
 _REMEMBERED = 8192
-_BETWEEN_COUNTS_S = 0.02
 
 
 async def start(bus: Bus) -> list[Loop]:
@@ -40,6 +41,9 @@ async def start(bus: Bus) -> list[Loop]:
             return msgspec.json.encode(Resumable(known=False))
         [state] = await store.saved_states(bus, [run_id])
         labels, cap_nano_usd = (start.labels, start.thread_cap_nano_usd) if start else ({}, None)
+        if cap_nano_usd and THREAD in labels:  # A later run may have changed it.
+            [pool] = await pool_store.read(bus, [thread_budget(None, 0).terms_for(labels, 0).scope])
+            cap_nano_usd = pool.limits.budget_nano_usd if pool.limits else cap_nano_usd
         return msgspec.json.encode(Resumable(True, state, labels, cap_nano_usd))
 
     await answers.answer(bus, "pending", pending)
@@ -47,41 +51,12 @@ async def start(bus: Bus) -> list[Loop]:
     await answers.answer(bus, "lease", Lessor(shared).answer)
     await answer_queries(bus, shared.log)
     watch = await Watch.start(bus)
-    counting = _Counting(shared)
+    counting = Counting(shared)
     deciders = [_decide(bus, counting, stream, name) for stream, name, _ in streams.consumers("policy")]
     return [watch.run(), counting.run(), nudge_on_changes(bus), follow_changes(shared), *deciders]
 
 
-class _Counting:
-    """Snapshots are counted into shared budgets apart from the deciding, so that no run's abort waits for a pool."""
-
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-        self._runs: dict[str, Snapshot] = {}
-        self._deliveries: list[pull.Delivery] = []
-        self._arrived = asyncio.Event()
-
-    def add(self, runs: list[Snapshot], deliveries: list[pull.Delivery]) -> None:
-        for run in runs:
-            if run.position >= self._runs.get(run.run_id, run).position:
-                self._runs[run.run_id] = run
-        self._deliveries += deliveries
-        self._shared.bus.unfinished.add(self)
-        self._arrived.set()
-
-    async def run(self) -> None:
-        bus = self._shared.bus
-        while await self._arrived.wait():
-            self._arrived.clear()
-            runs, deliveries, self._runs, self._deliveries = self._runs, self._deliveries, {}, []
-            await self._shared.count(list(runs.values()))
-            await pull.acknowledge(bus, deliveries)
-            if not self._deliveries:
-                bus.unfinished.discard(self)
-            await asyncio.sleep(_BETWEEN_COUNTS_S)
-
-
-async def _decide(bus: Bus, counting: _Counting, stream: str, consumer: str) -> None:
+async def _decide(bus: Bus, counting: Counting, stream: str, consumer: str) -> None:
     # It only saves writes: each goes to a subject of its own, which takes one message.
     written: LRUCache[Any, bool] = LRUCache(_REMEMBERED)
     async for batch in pull.consume(bus, stream, consumer):

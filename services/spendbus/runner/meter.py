@@ -30,6 +30,7 @@ from spendbus.runner.outbox import SOURCE
 from spendbus.settings import BUS_VARIABLES, WEB_SECRETS, RunSettings, checked_labels
 from spendbus.tasks import until_first_ends
 from spendbus_events import runs
+from spendbus_events.budgets import THREAD
 from spendbus_events.decisions import AbortIssued, Decision, Notice
 from spendbus_events.envelope import MAX_NAME_LENGTH
 from spendbus_events.runs import End
@@ -102,8 +103,11 @@ class Meter:
             self.resumed_state = earlier.state
             self.handover = saving.handover(earlier.state or "")
             self._labels = checked_labels(earlier.labels | self._labels)
-            self._thread_cap_nano_usd = self._thread_cap_nano_usd or earlier.thread_cap_nano_usd
+            if self._labels.get(THREAD) == earlier.labels.get(THREAD):
+                self._thread_cap_nano_usd = self._thread_cap_nano_usd or earlier.thread_cap_nano_usd
         self._refusal = await self._lease.admit(self._labels, self._thread_cap_nano_usd)
+        if self._refusal and self._refusal.reason == "wrong_clock":  # Its cap might pass for the latest for hours.
+            self._thread_cap_nano_usd = None
 
     async def begin(self, runtime: str, **known: Any) -> None:
         """`known` is what the runtime can say of itself: fields of Start. Raises BudgetExceeded for a refused run."""

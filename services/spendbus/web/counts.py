@@ -66,7 +66,7 @@ class Counts:
         """Only rises count, so a repeated or older snapshot changes nothing, and no counter ever falls."""
         if (run.start and run.start.origin == "imported") or (not run.start and run.gaps and run.gaps[0][0] == 1):
             return  # While its start is still to come, its label and origin are not known.
-        ended_at_s = run.updated_at.timestamp() if run.end else math.inf
+        ended_at_s = math.inf if run.state == "running" else run.updated_at.timestamp()
         forgotten = ended_at_s < self._horizon_s and run.run_id not in self.runs
         if forgotten and not first_reading:
             return
