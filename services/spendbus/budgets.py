@@ -127,8 +127,12 @@ async def _set_paused(name: str, paused: bool) -> BudgetStatus:
 
 
 async def _override(log: BudgetLog, name: str, value: str, limit_nano_usd: int | None) -> None:
-    override = Override(value=checked_name("the value", value), limit_nano_usd=limit_nano_usd)
-    await log.append(BudgetOverridden, name, whoami(), lambda catalogue: _found(catalogue, name, value) and override)
+    def override(catalogue: Catalogue) -> Override:
+        if value not in _found(catalogue, name, value).overrides and not limit_nano_usd:
+            raise SettingsError(f"{value!r} has no limit of its own in the budget {name!r}")
+        return Override(value=checked_name("the value", value), limit_nano_usd=limit_nano_usd)
+
+    await log.append(BudgetOverridden, name, whoami(), override)
 
 
 async def _once_open(bus: Bus, log: BudgetLog, name: str, value: str | None) -> BudgetStatus:

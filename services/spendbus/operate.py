@@ -3,7 +3,7 @@
 import getpass
 import socket
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
@@ -16,6 +16,7 @@ from spendbus.settings import Site
 from spendbus_events import codec, subjects
 from spendbus_events.envelope import MAX_NAME_LENGTH
 from spendbus_events.runs import AbortRequested, Request, RunEvent
+from spendbus_events.snapshots import Snapshot
 
 SOURCE = "spendbus/operator"
 
@@ -33,9 +34,9 @@ def whoami() -> str:
     return f"{getpass.getuser()}@{socket.gethostname()}"[:MAX_NAME_LENGTH]
 
 
-async def recent(bus: Bus, count: int) -> list[Outcome]:
+async def recent(bus: Bus, count: int, wanted: Callable[[Snapshot], bool]) -> list[Outcome]:
     """The runs that changed last, the latest to start first."""
-    snapshots = await store.newest_snapshots(bus, count)
+    snapshots = await store.newest_snapshots(bus, count, wanted)
     saving = [snapshot.run_id for snapshot in snapshots if snapshot.state_sha256]
     states = dict(zip(saving, await store.saved_states(bus, saving), strict=True))
     outcomes = [outcome_of(snapshot, states.get(snapshot.run_id)) for snapshot in snapshots]

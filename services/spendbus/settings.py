@@ -130,7 +130,9 @@ def amount_nano_usd(name: str, usd: object) -> int:
 
 def parse_labels(name: str, pairs: list[str]) -> dict[str, str]:
     labels = {}
-    for pair in filter(str.strip, pairs):
+    # Taken whole, `user=a,team=b` would be one user's name, and escape both budgets.
+    parted = (part for each in pairs for part in re.split(rf",(?=\s*{_LABEL_KEY.pattern}\s*=)", each))
+    for pair in filter(str.strip, parted):
         key, equals, value = pair.partition("=")
         if not equals:
             raise SettingsError(f"{name} takes key=value, not {pair!r}")

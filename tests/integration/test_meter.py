@@ -173,3 +173,12 @@ def test_the_next_command_delivers_the_outbox_of_a_killed_runner(cluster):
     assert (listed["state"], listed["reason"], listed["incomplete"]) == ("interrupted", "runner_lost", True)
     assert (listed["cost_usd"], listed["saved_state"]) == (0.6, "halfway")
     assert not outbox.exists()
+
+
+async def test_a_charge_needs_no_usage_and_notices_name_no_tool_that_is_not_there(home):
+    async with spendbus.meter(budget_usd=1) as run:
+        for _ in range(2):
+            async with run.call() as call:
+                call.record(model="m", cost_usd=0.5)
+    assert run.outcome.cost_usd == 1
+    assert "INFO" in call.notices[0] and "task_update" not in call.notices[0]

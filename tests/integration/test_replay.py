@@ -64,7 +64,7 @@ async def test_rebuild_mends_snapshots_and_pools_and_repeats_no_notice(cluster, 
         await catch_up(bus)
         await service.api(f"STREAM.PURGE.{streams.SNAPSHOTS}", {"filter": subjects.snapshot(missing)})
         await service.api(f"STREAM.PURGE.{streams.POOLS}")
-        assert [each.cost_usd for each in await recent(bus, 10)] == [0.6]
+        assert [each.cost_usd for each in await recent(bus, 10, lambda _: True)] == [0.6]
         places = {each.run_id or each.budget for each in (await replay_bus(bus)).problems}
         assert places == {corrupt, missing, "nobody", "org"}
 

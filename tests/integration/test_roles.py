@@ -119,3 +119,10 @@ async def test_a_full_store_refuses_new_events_and_drops_none(cluster, monkeypat
         await bus.api(f"STREAM.UPDATE.{streams.EVENTS}", config)
     replayed = spendbus_json("replay")
     assert (replayed["cost_usd"], replayed["problems"]) == (1.45, [])
+
+
+async def test_a_run_with_the_dashboards_key_fails_at_once(cluster, monkeypatch):
+    monkeypatch.setenv("SPENDBUS_NATS_CREDS", str(cluster.creds("dashboard")))
+    with pytest.raises(spendbus.BusError, match=r"^these credentials have the wrong role"):
+        async with spendbus.meter():
+            pytest.fail("the run started")

@@ -38,6 +38,7 @@ def assert_whole():
 def test_a_store_opens_and_takes_an_outbox_that_was_left_behind(empty_home):
     unpack("store.tar.gz", empty_home)
     assert_whole()
+    assert [run["run_id"] for run in spendbus_json("runs", "--label", "user=a", "--state", "failed")] == [STOPPED]
     (folder := outbox.folder_of(Site.from_environment())).mkdir(parents=True)
     shutil.copy(V1 / "outbox.jsonl", folder / f"{LEFT_BEHIND}.jsonl")
     run = spendbus_json("show", LEFT_BEHIND)

@@ -170,3 +170,9 @@ def test_a_missing_path_or_another_database_is_an_error(tmp_path):
         store.execute("CREATE TABLE things (id)")
     with pytest.raises(SettingsError, match="OpenCode 2"):
         read_logs([tmp_path / "other.db"], Prices())
+
+
+def test_a_call_before_the_first_timestamp_is_not_dated_today(tmp_path):
+    undated = {name: value for name, value in call("1").items() if name != "timestamp"}
+    spends = read(tmp_path, [undated, call("2")]).sessions[0].spends
+    assert spends == read(tmp_path, [call("1"), call("2")]).sessions[0].spends

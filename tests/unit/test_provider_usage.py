@@ -70,3 +70,8 @@ def test_compaction_on_the_providers_side_counts():
     answer = {"input_tokens": 23_000, "output_tokens": 1000}
     iterations = [{"type": "compaction", "input_tokens": 180_000, "output_tokens": 3500}, {"type": "message", **answer}]
     assert read_usage(answer | {"iterations": iterations})[0] == Tokens(input=203_000, output=4500)
+
+
+def test_geminis_names_over_rest():
+    usage = {"promptTokenCount": 100, "cachedContentTokenCount": 30, "candidatesTokenCount": 30}
+    assert read_usage(usage | {"thoughtsTokenCount": 20})[0] == CACHED_AND_THOUGHT

@@ -1,7 +1,8 @@
 import pytest
 
 from spendbus import SettingsError
-from spendbus.settings import run_settings
+from spendbus.cli.selection import Filters
+from spendbus.settings import parse_labels, run_settings
 
 
 @pytest.fixture
@@ -77,3 +78,13 @@ def test_a_bad_argument_is_refused_by_name(arguments, named):
 def test_a_misspelt_argument_is_not_ignored():
     with pytest.raises(TypeError, match="'budget'"):
         run_settings(budget=1)
+
+
+def test_labels_with_commas_between_are_several():
+    assert parse_labels("--label", ["user=a, team=b", "note=x,y"]) == {"user": "a", "team": "b", "note": "x,y"}
+
+
+@pytest.mark.parametrize("text", ["1m", "12M"])
+def test_minutes_are_not_taken_for_months(text):
+    with pytest.raises(SettingsError, match="minutes or months"):
+        _ = Filters(since=text).selection

@@ -115,7 +115,7 @@ class Importer:
                 before = self._runs.get(run_id)
                 seen.add(run_id)
                 for each in _as_history(event, shifted):
-                    if not before or (each.seq > before.last_seq if isinstance(each, Numbered) else not before.lost):
+                    if not before or _is_new(each, before):
                         events.append(each)
                         taken.add(run_id)
             await self._publish(events)
@@ -162,7 +162,13 @@ def _unfolded(events: list[Envelope], summed_up: set[str]) -> Iterator[Envelope]
             yield event
 
 
-def _as_history(event: Numbered | RunLost, shifted: set[str]) -> list[Envelope]:
+def _is_new(event: Numbered | RunLost, run: Snapshot) -> bool:
+    if isinstance(event, Numbered):
+        return event.seq > run.last_seq
+    return run.lost_after_seq is None or event.data.after_seq > run.lost_after_seq
+
+
+def _as_history(event: Numbered | RunLost, shifted: set[str]) -> list[Numbered | RunLost]:
     """Only a start can mark a run as imported, so a run without one gets one, and its numbers move up."""
     if isinstance(event, RunStarted):
         return [replace(event, data=replace(event.data, origin="imported"))]

@@ -64,7 +64,8 @@ def replay_file(path: Path, trial_nano_usd: int | None = None, progress: Progres
             folded.take(batch.events)
             unreadable += batch.unreadable
         if not folded.events:
-            raise SettingsError(f"{path} is not a spendbus export: {unreadable[0] if unreadable else 'it is empty'}")
+            cause = f"{unreadable[0]}; it must be JSON lines in UTF-8, not compressed" if unreadable else "it is empty"
+            raise SettingsError(f"{path} is not a spendbus export: {cause}")
         if (again := _Histories(folded)).wanted:
             for batch in export_file.batches_in(file, progress):
                 again.take(batch.events)

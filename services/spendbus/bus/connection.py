@@ -6,6 +6,7 @@ It never reconnects by itself. Whoever holds it starts over on a new one, so rec
 import asyncio
 import base64
 import itertools
+import logging
 import random
 import re
 import ssl
@@ -68,6 +69,10 @@ class Refused(BusError):
 
 
 class NoResponders(BusError):
+    pass
+
+
+class WrongRole(BusError):
     pass
 
 
@@ -145,6 +150,7 @@ class Bus:
         raise failure
 
     async def _open(self, url: str) -> None:
+        logging.getLogger("asyncio").addFilter(_not_about_tls_closing)
         creds = self.address.creds
         sign_in: dict[str, Any] = {}
         if creds:
@@ -166,7 +172,8 @@ class Bus:
             )
         except Exception as error:  # A bad credentials file raises whatever its parser happens to.
             cause = str(self._last_error or error) or type(self._last_error or error).__name__
-            advice = "check SPENDBUS_NATS_URL and SPENDBUS_NATS_CREDS"
+            untrusted = isinstance(self._last_error or error, ssl.SSLError)
+            advice = f"check SPENDBUS_NATS_URL and SPENDBUS_NATS_{'CA' if untrusted else 'CREDS'}"
             unreachable = isinstance(self._last_error, OSError) and not isinstance(self._last_error, _MISTAKES)
             kind = ClusterDown if unreachable and "," in self.address.url else BusError
             raise kind(f"cannot connect to NATS at {self.address} ({cause}); {advice}") from error
@@ -295,7 +302,8 @@ class Bus:
     async def _on_error(self, error: Exception) -> None:
         self._last_error = error
         if "permissions violation" in str(error):
-            self._fail_exchanges(BusError(f"these credentials have the wrong role for this ({error})"))
+            needed = "a run needs the runner's key, `serve` the service's, and other commands the operator's"
+            self._fail_exchanges(WrongRole(f"these credentials have the wrong role for this ({error}); {needed}"))
 
     async def _on_closed(self) -> None:
         self._fail_exchanges(self._lost())
@@ -315,6 +323,11 @@ class Bus:
             yield
         except (OSError, nats.errors.Error) as error:
             raise self._lost(error) from error
+
+
+def _not_about_tls_closing(record: logging.LogRecord) -> bool:
+    """The way that nats-py starts TLS makes asyncio warn at each close, of nothing."""
+    return not str(record.msg).startswith("returning true from eof_received()")
 
 
 def _headers(write: Write) -> dict[str, str] | None:

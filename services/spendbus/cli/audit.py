@@ -42,7 +42,7 @@ async def replay(
     """Fold the events again, and check every total and decision. The exit status is 1 if there is a problem.
 
     Args:
-        file: An export to check, with no server. Default: the bus.
+        file: An export to check, with no server, or - for stdin. Default: the bus.
         budget: Also show what a budget of this many dollars for each run would have done.
         rebuild: Make the snapshots and pools that differ from the events anew.
         json: Print the result as JSON.
@@ -54,15 +54,18 @@ async def replay(
         raise SettingsError("--rebuild mends the bus from its own events; leave out the file")
     with _progress("Replaying") as progress:
         if file:
-            result = replay_file(file, trial_nano_usd, progress)
+            result = replay_file(Path("/dev/stdin") if str(file) == "-" else file, trial_nano_usd, progress)
         else:
             async with operator_bus() as bus:
                 result = await replay_bus(bus, trial_nano_usd, progress, mend=rebuild)
-    (print_json if json else _print_replay)(result)
+    if json:
+        print_json(result)
+    else:
+        _print_replay(result, "the export" if file else "the bus")
     return 1 if result.problems else 0
 
 
-def _print_replay(result: Replay) -> None:
+def _print_replay(result: Replay, source: str) -> None:
     if result.what_if:
         _print_what_if(result.what_if)
     if result.problems:
@@ -73,7 +76,7 @@ def _print_replay(result: Replay) -> None:
         print(f"{result.expired_runs:,} runs are past the retention: counted from their snapshots, and not checked.")
     set_aside = f", {result.set_aside:,} set aside" if result.set_aside else ""
     counts = f"{result.events:,} events{set_aside}, {result.runs:,} runs, ${result.cost_usd:,.6f}"
-    print(f"{counts}: {len(result.problems) or 'no'} problems")
+    print(f"{counts}: {len(result.problems) or 'no'} problems in {source}")
 
 
 def _problem_row(problem: Problem) -> tuple[str, ...]:

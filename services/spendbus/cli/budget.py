@@ -9,6 +9,8 @@ from cyclopts import App, Parameter
 from spendbus import budgets
 from spendbus.cli.arguments import Amount, Pairs, usd_in
 from spendbus.cli.output import print_json, print_table, say, usd
+from spendbus.operate import operator_bus
+from spendbus.policy.budget_log import BudgetLog
 from spendbus.policy.standing import BudgetStatus
 from spendbus.settings import parse_labels
 
@@ -48,6 +50,7 @@ async def set_(
         observe: Count and raise notices, but never tell or stop an agent.
         on_unpriced: What to do about a run that uses a model with no price. Default: continue.
     """
+    is_new = not await _exists(name)
     status = await budgets.set(
         name,
         limit_usd=usd_in("--limit", limit),
@@ -60,7 +63,14 @@ async def set_(
         on_unpriced=on_unpriced,
         value=value,
     )
+    if is_new and not json:  # A mistyped name makes a budget, and by default it holds every run.
+        say(f"Made a new budget, for {_matches(status)}.")
     _print(status, json)
+
+
+async def _exists(name: str) -> bool:
+    async with operator_bus() as bus:
+        return name in (await BudgetLog(bus).refresh()).budgets
 
 
 @app.command(name="list", sort_key=1)
@@ -70,7 +80,7 @@ async def list_(*, json: Json = False) -> None:
     if json:
         print_json(found)
     elif found:
-        rows = [(s.name, usd(s.spent_usd), _limit(s), _state(s), _resets(s), _matches(s)) for s in found]
+        rows = [(s.name, _spent(s), _limit(s), _state(s), _resets(s), _matches(s)) for s in found]
         print_table(("BUDGET", "SPENT", "LIMIT", "STATE", "RESETS", "MATCHES"), rows, right=(1, 2))
     else:
         say("No budgets yet. Make one with: spendbus budget set NAME --limit USD")
@@ -125,7 +135,7 @@ def _print(status: BudgetStatus, json: bool) -> None:
 def _facts(status: BudgetStatus) -> Iterator[tuple[str, str]]:
     facts = {
         "budget": status.name + (f" for {status.value}" if status.value is not None else ""),
-        "spent": usd(status.spent_usd),
+        "spent": _spent(status),
         "limit": f"{_limit(status)}, and {status.grace_percent}% grace",
         "state": _state(status),
         "matches": _matches(status),
@@ -135,13 +145,21 @@ def _facts(status: BudgetStatus) -> Iterator[tuple[str, str]]:
     return ((name, text) for name, text in facts.items() if text)
 
 
+def _spent(status: BudgetStatus) -> str:
+    return usd(status.spent_usd) + (" in all" if status.copies else "")
+
+
 def _limit(status: BudgetStatus) -> str:
     return usd(status.limit_usd) + (f" per {status.per}" if status.per and status.value is None else "")
 
 
 def _state(status: BudgetStatus) -> str:
-    spent = not status.copies and status.spent_usd >= status.limit_usd
-    return "paused" if status.paused else "observing" if status.observe else "exhausted" if spent else "open"
+    if status.paused or status.observe:
+        return "paused" if status.paused else "observing"
+    if status.copies:
+        spent = sum(each.spent_usd >= each.limit_usd for each in status.copies)
+        return f"{spent} of {len(status.copies)} exhausted" if spent else "open"
+    return "exhausted" if status.spent_usd >= status.limit_usd else "open"
 
 
 def _resets(status: BudgetStatus) -> str:

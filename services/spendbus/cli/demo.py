@@ -35,6 +35,7 @@ async def demo(*, runtime: Runtime = "claude", dashboard: bool = False, json: bo
         dashboard: Serve the dashboard instead, filled by a simulated fleet, until Ctrl-C.
         json: Print the outcome, the replayed total and the bill as JSON.
     """
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     if dashboard:
         return await _dashboard()
     say("The model provider is simulated, so nothing is charged. The runtime, the bus and the services are real.")
@@ -75,7 +76,6 @@ async def _dashboard() -> int:
     from spendbus.simulator import fleet
 
     say("This fleet is simulated, so nothing is charged. The bus and the budgets are real. Ctrl-C ends it.")
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     with _apart():
         page = show(Site.from_environment(), "127.0.0.1", 0, serve.on_termination(), browser=True)
         await until_first_ends(page, fleet.run())

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from spendbus.audit.importing import Importer, is_export
 from spendbus.cli.arguments import Pairs
-from spendbus.cli.output import print_json, say_unreadable
+from spendbus.cli.output import print_json, say, say_unreadable
 from spendbus.errors import SettingsError
 from spendbus.operate import operator_bus
 from spendbus.settings import checked_labels, parse_labels, price_settings
@@ -38,4 +38,6 @@ async def import_(*paths: Path, label: Pairs = None, prices: Path | None = None,
     if json:
         return print_json(result)
     print(f"Imported {result.runs:,} runs as {result.events:,} events; {result.already_there:,} were counted already.")
+    if labels and (exports or result.already_there):
+        say("Runs from an export, and those that were counted already, keep their own labels.")
     return say_unreadable(result.unreadable_lines, result.unreadable)

@@ -46,6 +46,10 @@ async def report(
         as_csv: Print CSV.
     """
     dimensions, selection = _dimensions(by), filters.selection
+    if json and as_csv:
+        raise SettingsError("give --json or --csv, not both")
+    if paths and selection.labels:
+        raise SettingsError("logs have no labels; leave out --label, or import them with one first")
     tally = Tally(dimensions, filters.zone)
     if paths:
         from spendbus.audit.logs import read_logs
@@ -92,6 +96,8 @@ async def suggest(*, per: str | None = None, filters: Filters = Filters(), json:
         return print_json(found if per else found[0])
     for each in found:
         _print_suggestion(each, per)
+    if not filters.since and not any(each.budget_usd for each in found):
+        say("That is over 30 days; --since reaches further back.")
     return None
 
 

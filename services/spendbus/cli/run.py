@@ -93,7 +93,7 @@ async def run(
         print_json(msgspec.to_builtins(outcome) | {"result": result})
     elif result and not (sys.stdout.isatty() and sys.stderr.isatty()):  # On a terminal it has just been shown.
         print(inert(result, lines=True) if sys.stdout.isatty() else result)
-    if sys.stderr.isatty() or (outcome.state != "completed" and not json):
+    if sys.stderr.isatty() or (_cut_short(outcome) and not json):
         _sum_up(outcome)
     return exit_status(outcome)
 
@@ -132,12 +132,18 @@ def exit_status(outcome: Outcome) -> int:
     return {"completed": 0, "timed_out": 124, "interrupted": 130}.get(outcome.state, 1)
 
 
+def _cut_short(outcome: Outcome) -> bool:
+    return outcome.state != "completed" or "exhausted" in outcome.notices
+
+
 def _sum_up(outcome: Outcome) -> None:
-    line = f"spendbus: {outcome.error or outcome.state} ({cost_of(outcome)} of {usd(outcome.budget_usd or 0)})"
-    cut_short = outcome.saved_state is not None and (outcome.state != "completed" or "exhausted" in outcome.notices)
-    next_step = "continue with: spendbus run --resume" if cut_short else "see: spendbus show"
+    ending = outcome.error or ("wrapped up when told to" if _cut_short(outcome) else outcome.state)
+    line = f"spendbus: {ending} (this run spent {cost_of(outcome)} of its {usd(outcome.budget_usd or 0)})"
+    next_step = f"see: spendbus show {outcome.run_id}"
+    if outcome.saved_state is not None and _cut_short(outcome):
+        next_step = f"continue with: spendbus run --budget {outcome.budget_usd:g} --resume {outcome.run_id}"
     separator = "\n" if sys.stderr.isatty() else "; "
-    print(f"{inert(line)}{separator}{next_step} {outcome.run_id}", file=sys.stderr)
+    print(f"{inert(line)}{separator}{next_step}", file=sys.stderr)
 
 
 def _seconds(text: str) -> float:

@@ -11,35 +11,51 @@ from cyclopts import Parameter, validators
 
 from spendbus import operate
 from spendbus.bus.lag import catch_up
+from spendbus.cli.arguments import Pairs
 from spendbus.cli.output import STYLES, cost_of, inert, print_json, print_table, say, usd
 from spendbus.errors import SpendbusError
 from spendbus.ledger import store
 from spendbus.ledger.timeline import Step, timeline
 from spendbus.operate import operator_bus
 from spendbus.outcome import Outcome
+from spendbus.settings import parse_labels
+from spendbus_events.snapshots import RunState, Snapshot
 
 _ABORT_WAIT_S = 10
 _LIST_WAIT_S = 0.5
 _SPEND_ROWS = 12
 
 
-async def runs(*, limit: Annotated[int, Parameter(validator=validators.Number(gt=0))] = 50, json: bool = False) -> None:
+async def runs(
+    *,
+    limit: Annotated[int, Parameter(validator=validators.Number(gt=0))] = 50,
+    label: Pairs = None,
+    state: RunState | None = None,
+    json: bool = False,
+) -> None:
     """List recent runs.
 
     Args:
         limit: How many to list. Default: 50.
+        label: Only runs with this label. May be repeated.
+        state: Only runs in this state.
         json: Print a JSON list.
     """
+    labels = parse_labels("--label", label or [])
+
+    def wanted(run: Snapshot) -> bool:
+        return state in (None, run.state) and labels.items() <= (run.start.labels if run.start else {}).items()
+
     async with operator_bus() as bus:
         await catch_up(bus, _LIST_WAIT_S)  # This very command may have delivered a dead runner's outbox.
-        outcomes = await operate.recent(bus, limit)
+        outcomes = await operate.recent(bus, limit, wanted)
     if json:
         print_json(outcomes)
     elif outcomes:
         header = ("RUN", "STARTED", "STATE", "REASON", "COST", "BUDGET", "LABELS")
         print_table(header, map(_row, outcomes), right=(4, 5))
     else:
-        say('No runs yet. Start one with: spendbus run "your task"')
+        say("No run matches." if labels or state else 'No runs yet. Start one with: spendbus run "your task"')
 
 
 async def show(run: str, /, *, json: bool = False) -> None:

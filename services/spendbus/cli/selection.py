@@ -1,5 +1,6 @@
 """The flags that choose which runs and times a command is about."""
 
+import re
 import time
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta, tzinfo
@@ -43,6 +44,8 @@ class Filters:
 
 
 def _moment_s(flag: str, text: str, zone: tzinfo | None, days_on: int) -> int:
+    if re.fullmatch(r"[\d. ]+[mM]", text):
+        raise SettingsError(f"{flag} {text} could mean minutes or months; write it as in 15min or 30d")
     try:
         if text[-1].isalpha() and text[-1] not in "Zz":
             return bucket_of(time.time() - float(pytimeparse2.parse(text)))

@@ -1,6 +1,6 @@
 """Reading runs back from the bus: their snapshots, events and saved state."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -53,19 +53,20 @@ async def snapshots(bus: Bus, run_ids: Sequence[str]) -> list[Snapshot | None]:
     ]
 
 
-async def newest_snapshots(bus: Bus, count: int) -> list[Snapshot]:
-    """Those of the runs that changed last, newest first. It reads the stream's tail, however long the stream is."""
+async def newest_snapshots(bus: Bus, count: int, wanted: Callable[[Snapshot], bool]) -> list[Snapshot]:
+    """Those of the runs that changed last, newest first. It reads only as much of the stream's tail as it needs."""
     end = (await streams.state(bus, streams.SNAPSHOTS))["last_seq"]
     span = count * 16
     while True:
-        newest: dict[str, bytes] = {}
+        newest: dict[str, Snapshot] = {}
         async for batch in pull.read(bus, streams.SNAPSHOTS, f"{subjects.SNAPSHOTS}.*.*", from_position=end - span):
-            for delivery in batch:
-                newest.pop(delivery.subject, None)
-                newest[delivery.subject] = delivery.data
+            for run in await snapshots_in(bus, [(delivery.subject, delivery.data) for delivery in batch]):
+                newest.pop(run.run_id, None)
+                if wanted(run):
+                    newest[run.run_id] = run
         if len(newest) >= count or span >= end:
-            return await snapshots_in(bus, list(newest.items())[: -count - 1 : -1])
-        span *= 4
+            return list(newest.values())[: -count - 1 : -1]
+        span *= 8
 
 
 async def history(bus: Bus, run_id: str, *, from_position: int = 1) -> list[tuple[int, RunEvent]]:

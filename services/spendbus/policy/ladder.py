@@ -19,7 +19,8 @@ LEVELS = list(LADDER)
 
 
 def notice_text(level: Level, percent: int, tool: str = "task_update") -> str:
-    return f"COST BUDGET {level.upper()}: {percent}% of the budget is spent. {LADDER[level].format(tool=tool)}"
+    advice = LADDER[level].format(tool=tool or "a short summary")
+    return f"COST BUDGET {level.upper()}: {percent}% of the budget is spent. {advice}"
 
 
 def inactive_text(model: str | None) -> str:

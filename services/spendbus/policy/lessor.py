@@ -150,7 +150,9 @@ def _barred(run: Snapshot, parts: list[Part]) -> Grant | None:
             return _refusal(
                 f"the model {run.unpriced.name!r} has no price, which {_name(terms.scope)} forbids", "unpriced_model"
             )
-    return Grant("wait") if any(part.terms.paused or not part.terms.open for part in parts) else None
+    if paused := next((part.terms.scope for part in parts if part.terms.paused), None):
+        return Grant("wait", error=f"{_name(paused)} is paused")
+    return None if all(part.terms.open for part in parts) else Grant("wait")
 
 
 def _refusal(error: str, reason: str = "budget_exceeded") -> Grant:
@@ -161,7 +163,7 @@ def _spent(scope: Scope) -> Grant:
     resets = (
         f"resets at {datetime.fromtimestamp(scope.end_s, UTC):%Y-%m-%d %H:%M} UTC" if scope.end_s else "does not reset"
     )
-    return _refusal(f"{_name(scope)} is spent, and {resets}")
+    return _refusal(f"{_name(scope)} is spent, and {resets}; `spendbus budget set` can raise it")
 
 
 def _name(scope: Scope) -> str:

@@ -47,14 +47,16 @@ class Watch:
             snapshots = await store.snapshots(self._bus, [_run_id(delivery.subject) for delivery in batch])
             for delivery, snapshot in zip(batch, snapshots, strict=True):
                 if snapshot and snapshot.state == "running":
-                    if not self._silent(snapshot):
+                    if not self._silent(snapshot, delivery.stored_at_s):
                         await pull.put_off(self._bus, delivery, LOST_AFTER_S / 4)
                         continue
                     await self._bus.append([_lost(snapshot)])
                 await pull.acknowledge(self._bus, [delivery])
 
-    def _silent(self, snapshot: Snapshot) -> bool:
-        quiet_s = min(time.monotonic() - self._listening_since_s, abs(time.time() - snapshot.updated_at.timestamp()))
+    def _silent(self, snapshot: Snapshot, watched_since_s: float) -> bool:
+        """An import or a late outbox brings old events, so their time alone proves no silence."""
+        times_s = (snapshot.updated_at.timestamp(), watched_since_s)
+        quiet_s = min(time.monotonic() - self._listening_since_s, *(abs(time.time() - at_s) for at_s in times_s))
         return quiet_s > LOST_AFTER_S and snapshot.run_id not in self._heard
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
-from spendbus.bus.connection import NoResponders
+from spendbus.bus.connection import NoResponders, WrongRole
 from spendbus.errors import BusError
 from spendbus.log import logger
 from spendbus.runner import endings
@@ -57,6 +57,8 @@ class Lease:
                 if self._grant.verdict != "wait":
                     return _ending(self._grant) if self._grant.verdict == "refuse" else None
                 answered_s, trouble = time.monotonic(), "a new budget has yet to count what was spent before it"
+            except WrongRole:
+                raise
             except BusError as error:
                 if time.monotonic() - answered_s > ADMISSION_S:
                     advice = "see `spendbus status`, or on a new bus run `spendbus provision`"
@@ -140,6 +142,8 @@ class Lease:
             waiting_since_s=wanted[0].since_s if wanted else 0,
         )
         grant, was_shared = await self._link.ask_lease(claim), self._grant.shared
+        if grant.verdict == "wait" and grant.error and grant.error != self._grant.error:
+            logger().warning("waiting_for_budget", error=grant.error)
         self._grant = grant
         for notice in grant.notices:
             self._obey(notice)

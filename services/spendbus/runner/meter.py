@@ -109,7 +109,7 @@ class Meter:
         if self._refusal and self._refusal.reason == "wrong_clock":  # Its cap might pass for the latest for hours.
             self._thread_cap_nano_usd = None
 
-    async def begin(self, runtime: str, **known: Any) -> None:
+    async def begin(self, runtime: str, *, built_in_tool: str = saving.TOOL, **known: Any) -> None:
         """`known` is what the runtime can say of itself: fields of Start. Raises BudgetExceeded for a refused run."""
         settings = self.settings
         start = runs.Start(
@@ -120,7 +120,7 @@ class Meter:
             resumes=settings.resume,
             thread_cap_nano_usd=self._thread_cap_nano_usd,
             timeout_ms=round(settings.timeout_s * 1000),
-            state_tool=settings.state_tool or saving.TOOL,
+            state_tool=settings.state_tool or built_in_tool,
             **known,
         )
         started = runs.RunStarted(**self._envelope("1"), seq=1, data=start)
@@ -280,8 +280,8 @@ class Meter:
         self.gate.review()
 
     def _announce(self, notice: Notice) -> None:
-        if notice.budget and self.settings.state_tool:
-            notice = replace(notice, text=notice_text(notice.level, notice.percent or 0, self.settings.state_tool))
+        if notice.budget and notice.percent and self.snapshot and (start := self.snapshot.start):
+            notice = replace(notice, text=notice_text(notice.level, notice.percent, start.state_tool))
         if notice.level == "inactive":
             logger().warning("COST BUDGET INACTIVE", run_id=self.run_id, model=notice.model)
         elif not notice.observe:

@@ -17,6 +17,7 @@ from spendbus.runner.notices import ROOT
 from spendbus.runner.provider_usage import read_usage
 from spendbus.settings import RunOptions, amount_nano_usd, checked_name, run_settings
 from spendbus.tasks import despite_cancellation
+from spendbus_events.usage import Tokens
 
 
 class Call:
@@ -30,11 +31,13 @@ class Call:
         self._agent = agent
         self._hold = hold
 
-    def record(self, *, model: str, usage: Any, provider: str | None = None, cost_usd: float | None = None) -> None:
+    def record(
+        self, *, model: str, usage: Any = None, provider: str | None = None, cost_usd: float | None = None
+    ) -> None:
         """Count the call. `usage` is the provider's usage object, or a dict of it; `cost_usd` is its own charge."""
         model = checked_name("model", model)
         provider = provider and checked_name("provider", provider)
-        tokens, terms = read_usage(usage)
+        tokens, terms = (Tokens(), None) if usage is None and cost_usd is not None else read_usage(usage)
         if cost_usd is None:
             cost = self._meter.settings.prices.cost(model, tokens, provider=provider, terms=terms)
         else:
@@ -62,6 +65,8 @@ class Run:
         return outcome
 
     def save_state(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"the state must be text, such as from json.dumps, not {type(text).__name__}")
         self._meter.save_state(text)
 
     @asynccontextmanager
@@ -98,7 +103,7 @@ async def governing(governed: Meter) -> AsyncIterator[Run]:
     stopped = False
     try:
         await governed.open()
-        await governed.begin("custom")
+        await governed.begin("custom", built_in_tool="")
         governed.clock.run()
         with body:
             yield Run(governed)

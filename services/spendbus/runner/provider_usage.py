@@ -46,10 +46,19 @@ class _Usage(Struct):
 
 
 _NONE = _Details()
+_GEMINI_OVER_REST = {
+    "promptTokenCount": "prompt_token_count",
+    "toolUsePromptTokenCount": "tool_use_prompt_token_count",
+    "cachedContentTokenCount": "cached_content_token_count",
+    "candidatesTokenCount": "candidates_token_count",
+    "thoughtsTokenCount": "thoughts_token_count",
+}
 
 
 def read_usage(usage: Any) -> tuple[Tokens, Mapping[str, str]]:
     """The tokens, and the terms that change their price."""
+    if isinstance(usage, dict) and "promptTokenCount" in usage:
+        usage = {ours: usage.get(theirs) for theirs, ours in _GEMINI_OVER_REST.items()}
     try:
         given = msgspec.convert(usage, _Usage, from_attributes=True)
     except msgspec.ValidationError as error:

@@ -51,7 +51,8 @@ def read_logs(paths: Sequence[Path], prices: Prices) -> Logs:
             cause = next((f" ({causes[file]})" for file in files if file in causes), "")
             raise SettingsError(
                 f"{str(path)!r} holds nothing readable{cause}; "
-                "give Claude Code transcripts or stream-json logs (.jsonl), or OpenCode's opencode.db"
+                "give Claude Code transcripts or stream-json logs (.jsonl), or OpenCode's opencode.db. "
+                "An export of spendbus's own goes to `import` or `replay`, by its file's name"
             )
     latest: dict[str, Session] = {each.id: each for each in sorted(logs.sessions, key=lambda each: each.ended_at_s)}
     logs.sessions = sorted((each for each in latest.values() if each.spends), key=lambda s: (s.started_at_s, s.id))

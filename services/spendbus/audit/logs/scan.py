@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from zlib import crc32
 
@@ -17,6 +18,7 @@ from spendbus_events.snapshots import BUCKET_S
 
 _CARRIES_TOTALS_SINCE = (2, 1, 277)
 _CLAUDE_TIER_STEP = 100_000
+_UNDATED = -1.0
 
 
 class Call(Struct, array_like=True, gc=False):
@@ -110,12 +112,12 @@ def scan(path: str) -> Scan:
                     if now.closed:
                         now.closed, now.totals[-1].covers_until_s = False, line.timestamp.timestamp() - 0.001
                 if kind == "assistant":
-                    _add_call(now, line, modified_s)
+                    _add_call(now, line)
                 elif kind == "progress":
                     if line.data and isinstance(inner := line.data.message, Line) and inner.type == "assistant":
-                        _add_call(now, inner, modified_s)
+                        _add_call(now, inner)
                 elif line.totals is not None:
-                    _add_total(now, line, line.totals, modified_s)
+                    _add_total(now, line, line.totals)
                 elif line.version:
                     now.restarts = tuple(map(int, re.findall(r"\d{1,9}", line.version))) < _CARRIES_TOTALS_SINCE
     except OSError as error:
@@ -123,7 +125,7 @@ def scan(path: str) -> Scan:
     return Scan([_piece(name, each, modified_s) for name, each in sessions.items()], faults)
 
 
-def _add_call(now: _Gathered, line: Line, modified_s: float) -> None:
+def _add_call(now: _Gathered, line: Line) -> None:
     message = line.message
     assert isinstance(message, Message) and message.usage and message.id and message.model
     usage, model = message.usage, message.model
@@ -140,7 +142,7 @@ def _add_call(now: _Gathered, line: Line, modified_s: float) -> None:
         message.id,
         line.request,
         model,
-        earlier.at_s if earlier else now.times[-1].timestamp() if now.times else modified_s,
+        earlier.at_s if earlier else now.times[-1].timestamp() if now.times else _UNDATED,
         -(-size // _CLAUDE_TIER_STEP) * _CLAUDE_TIER_STEP if "claude" in model else size,
         usage.speed == "fast",
         usage.input_tokens,
@@ -155,10 +157,10 @@ def _add_call(now: _Gathered, line: Line, modified_s: float) -> None:
         now.turn[message.id] = call
 
 
-def _add_total(now: _Gathered, line: Line, models: dict[str, ModelUsage], modified_s: float) -> None:
+def _add_total(now: _Gathered, line: Line, models: dict[str, ModelUsage]) -> None:
     if line.written_at:
         now.times.append(line.written_at)
-    at_s = now.times[-1].timestamp() if now.times else modified_s
+    at_s = now.times[-1].timestamp() if now.times else _UNDATED
     if line.type == "cost-state":
         now.totals.append(Total(models, at_s, math.inf, lineage=line.start_ms, has_guess=line.has_guess))
         now.closed = True
@@ -178,6 +180,13 @@ def _piece(session: str, gathered: _Gathered, modified_s: float) -> Piece:
         call.cut_off = True
     calls, times = list(gathered.calls.values()), gathered.times
     first_s, start_s, end_s = [t.timestamp() for t in (times[0], min(times), max(times))] if times else [modified_s] * 3
+    for total in gathered.totals:
+        if total.at_s == _UNDATED:
+            total.at_s = first_s
+            total.covers_until_s = max(total.covers_until_s, first_s)
+    for call in chain(calls, *(total.turn_calls for total in gathered.totals)):
+        if call.at_s == _UNDATED:  # It came before the first line with a time.
+            call.at_s = first_s
     fingerprints = [crc32(each.encode()) for each in gathered.calls]
     packed = msgspec.msgpack.encode(calls)
     return Piece(session, first_s, start_s, end_s, gathered.totals, summed(calls), fingerprints, packed)

@@ -17,13 +17,6 @@ from spendbus.runner.provider_usage import read_usage
 from spendbus_events.money import to_nano_usd
 from spendbus_events.usage import Tokens
 
-_GEMINI = {
-    "promptTokenCount": "prompt_token_count",
-    "toolUsePromptTokenCount": "tool_use_prompt_token_count",
-    "cachedContentTokenCount": "cached_content_token_count",
-    "candidatesTokenCount": "candidates_token_count",
-    "thoughtsTokenCount": "thoughts_token_count",
-}
 _ROUNDING_NANO_USD = 1000
 
 
@@ -41,9 +34,7 @@ class Stream:
             holder = chunk.get("message") or chunk.get("response") or chunk
             usage = isinstance(holder, dict) and (holder.get("usage") or holder.get("usageMetadata"))
             if isinstance(usage, dict):
-                self._usage |= {
-                    _GEMINI.get(name) or str(name): value for name, value in usage.items() if value is not None
-                }
+                self._usage |= {name: value for name, value in usage.items() if value is not None}
                 self.whole = chunk.get("type") != "message_start"
 
     @property
