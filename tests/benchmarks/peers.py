@@ -87,22 +87,36 @@ def _rss(pid):
     return sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
 
 
-def _serve(delay_s, port, calls):
-    def script(_):
-        calls.value += 1
-        provider.calls.clear()
-        return Reply("Done.", billed=CALL, delay_s=delay_s)
+async def _serve(delay_s, port, calls):
+    """One reply of the simulator's, over and over. A real provider takes none of the cores that are measured."""
+    with Provider(lambda _: Reply("Done.", billed=CALL)) as provider:
+        reply = httpx.post(f"{provider.url}/v1/messages", content=BODY, trust_env=False).content
+    answer = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(reply), reply)
 
-    with Provider(script) as provider:
-        port.value = provider.server_port
-        provider.closed.wait()
+    async def converse(reader, writer):
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                await _message(reader)
+                calls.value += 1
+                if delay_s:
+                    await asyncio.sleep(delay_s)
+                writer.write(answer)
+
+    listener = await asyncio.start_server(converse, "127.0.0.1", 0)
+    port.value = listener.sockets[0].getsockname()[1]
+    await listener.serve_forever()
+
+
+async def _message(reader):
+    headers = (await reader.readuntil(b"\r\n\r\n")).lower()
+    return headers, await reader.readexactly(int(headers.partition(b"content-length:")[2].split()[0]))
 
 
 @contextmanager
 def _provider(delay_s):
     """In a process of its own. Gives its port, and the count of the calls that it has billed."""
     port, calls = multiprocessing.RawValue("i"), multiprocessing.RawValue("i")
-    process = multiprocessing.get_context("fork").Process(target=_serve, args=(delay_s, port, calls))
+    process = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(_serve(delay_s, port, calls)))
     process.start()
     try:
         yield until(lambda: port.value), calls
@@ -157,8 +171,7 @@ async def _plain(port):
 
     async def call():
         writer.write(request)
-        headers = (await reader.readuntil(b"\r\n\r\n")).lower()
-        body = await reader.readexactly(int(headers.partition(b"content-length:")[2].split()[0]))
+        headers, body = await _message(reader)
         if headers.split()[1] != b"200":
             assert b"budget" in body.lower() or headers.split()[1] == b"429", body
             raise _Refused

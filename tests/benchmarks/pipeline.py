@@ -5,7 +5,7 @@ import itertools
 import multiprocessing
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -28,23 +28,25 @@ _forking = multiprocessing.get_context("fork")
 
 
 def measure():
-    with tempfile.TemporaryDirectory() as folder:
-        with Cluster(Path(folder) / "delay", services=["all"]) as cluster, _apart(_relay, cluster):
-            for name, rate in (("idle", 0), (f"at {LOAD:,} events/s", LOAD)):
-                ours, bare = [], []
-                for turn in range(ROUNDS):
-                    ours += _delays_s(cluster, rate, f"{rate}-{turn}", bare=False)
-                    bare += _delays_s(cluster, rate, f"{rate}-{turn}", bare=True)
-                for percent in (50, 99):
-                    mine, floor = percentile(ours, percent), percentile(bare, percent)
-                    yield Figure(
-                        f"usage to abort / three hops, p{percent}, {name}", f"{mine * 1e3:.2f} / {floor * 1e3:.2f} ms"
-                    )
-                    yield Figure(f"ratio, p{percent}, {name}", mine / floor, "{:.2f}", 1.5)
-        with Cluster(Path(folder) / "backlog", services=[]) as cluster:
-            ours, bare = asyncio.run(_drain_rates(cluster))
-            yield Figure("events a second, projected / only acknowledged", f"{ours:,.0f} / {bare:,.0f}")
-            yield Figure("time for an event, ratio", bare / ours, "{:.2f}", 2)
+    for name, rate in (("idle", 0), (f"at {LOAD:,} events/s", LOAD)):
+        ours, bare = [], []
+        for _ in range(ROUNDS):
+            ours += _delays_s(rate, bare=False)
+            bare += _delays_s(rate, bare=True)
+        for percent in (50, 99):
+            mine, floor = percentile(ours, percent), percentile(bare, percent)
+            yield Figure(f"usage to abort / three hops, p{percent}, {name}", f"{mine * 1e3:.2f} / {floor * 1e3:.2f} ms")
+            yield Figure(f"ratio, p{percent}, {name}", mine / floor, "{:.2f}", 1.5)
+    with _new_bus([]) as cluster:
+        ours, bare = asyncio.run(_drain_rates(cluster))
+    yield Figure("events a second, projected / only acknowledged", f"{ours:,.0f} / {bare:,.0f}")
+    yield Figure("time for an event, ratio", bare / ours, "{:.2f}", 2)
+
+
+@contextmanager
+def _new_bus(services):
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder) / "bus", services) as cluster:
+        yield cluster
 
 
 def event(run_id, seq, usd=0.001):
@@ -106,9 +108,9 @@ async def _relay(ready, cluster):
     await asyncio.Future()
 
 
-async def _load(ready, cluster, rate, name, bare):
+async def _load(ready, cluster, rate, bare):
     bus, tick_s = await cluster.connect("admin"), 0.005
-    writes = (event(f"load{name}-{number}", seq) for seq in itertools.count(1) for number in range(LOADED_RUNS))
+    writes = (event(f"load-{number}", seq) for seq in itertools.count(1) for number in range(LOADED_RUNS))
     began_s = time.perf_counter()
     for tick in itertools.count():
         for write in itertools.islice(writes, int(rate * tick_s)):
@@ -118,9 +120,14 @@ async def _load(ready, cluster, rate, name, bare):
         await asyncio.sleep(began_s + (tick + 1) * tick_s - time.perf_counter())
 
 
-def _delays_s(cluster, rate, name, bare):
-    with _apart(_load, cluster, rate, name, bare):
-        return asyncio.run(_probe(cluster, f"probe{name}", bare))
+def _delays_s(rate, bare):
+    """On a new server, so that what one side leaves behind does not slow the other."""
+    with (
+        _new_bus([] if bare else ["all"]) as cluster,
+        _apart(_relay, cluster) if bare else nullcontext(),
+        _apart(_load, cluster, rate, bare),
+    ):
+        return asyncio.run(_probe(cluster, "probe", bare))
 
 
 async def _probe(cluster, name, bare):
