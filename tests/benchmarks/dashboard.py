@@ -12,7 +12,7 @@ from statistics import median
 
 import psutil
 
-from spendbus.bus import streams
+from spendbus.bus import lag, streams
 from spendbus_events import runs, subjects
 from spendbus_events.limits import Limits
 from spendbus_events.usage import Usage
@@ -153,7 +153,7 @@ async def _abort_s_and_bytes(fleet, web, name):
     for _ in range(10):
         await asyncio.gather(fleet.report(LIVE_RUNS), asyncio.sleep(0.5))
         sizes.append(process.memory_info().rss)
-    await _settled(fleet.bus)
+    await lag.catch_up(fleet.bus, 60)
     subscription = await fleet.bus.subscribe(f"{subjects.LIVE}.command.run.>", heard.put)
     for run_id in (f"{name}-{number}" for number in range(SAMPLES)):
         await _append(fleet.bus, [fleet.started(run_id)])

@@ -8,25 +8,32 @@ from typing import Any
 from spendbus.bus import streams
 from spendbus.bus.connection import Bus
 
+_CHANGES = [(streams.BUDGETS, streams.CHANGES, "")]
+
 
 async def of(bus: Bus, service: str) -> int:
     """The messages that it has yet to finish."""
-    changes = [(streams.BUDGETS, streams.CHANGES, "")] if service == "policy" else []
+    changes = _CHANGES if service == "policy" else []
     return sum(map(_unfinished, await _infos(bus, streams.consumers(service) + changes)))
 
 
 async def is_past(bus: Bus, service: str, position: int) -> bool:
     """Whether it has finished with its stream up to this position."""
-    infos = await _infos(bus, streams.consumers(service))
-    return all(info["ack_floor"]["stream_seq"] >= position or not _unfinished(info) for info in infos)
+    return await _are_past(bus, streams.consumers(service), position)
 
 
 async def catch_up(bus: Bus, wait_s: float = 5) -> None:
-    """Give the services a moment to finish what is on the bus, so that lag is not taken for a fault."""
+    """Give the services a moment to finish what is on the bus now, so that lag is not taken for a fault."""
     deadline_s = time.monotonic() + wait_s
-    for service in streams.SERVICES:
-        while await of(bus, service) and time.monotonic() < deadline_s:
+    for consumers in (*map(streams.consumers, streams.SERVICES), _CHANGES):
+        position = (await streams.state(bus, consumers[0][0]))["last_seq"]
+        while not await _are_past(bus, consumers, position) and time.monotonic() < deadline_s:
             await asyncio.sleep(0.02)
+
+
+async def _are_past(bus: Bus, consumers: list[tuple[str, str, str]], position: int) -> bool:
+    infos = await _infos(bus, consumers)
+    return all(info["ack_floor"]["stream_seq"] >= position or not _unfinished(info) for info in infos)
 
 
 async def _infos(bus: Bus, consumers: list[tuple[str, str, str]]) -> list[dict[str, Any]]:
