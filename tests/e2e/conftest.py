@@ -6,10 +6,11 @@ from tests.support.world import World
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """OpenCode takes seconds to start, so its widest teams and its faults are left to `pytest -m slow`."""
+    """OpenCode takes seconds to start, so most of its teams and its faults are left to `pytest -m slow`."""
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        if given.get("world") == "opencode" and (given.get("subagents", 0) > 5 or item.path.name == "test_faults.py"):
+        wide = given.get("subagents") or given.get("background")
+        if given.get("world") == "opencode" and (wide or item.path.name == "test_faults.py"):
             item.add_marker("slow")
 
 

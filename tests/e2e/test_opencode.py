@@ -183,3 +183,16 @@ async def test_a_gate_that_does_not_load_stops_the_start(opencode, monkeypatch, 
     with pytest.raises(spendbus.RuntimeUnfit, match="did not load the spendbus gate"):
         await (run := start(opencode))
     assert (run.outcome, provider.calls) == (None, [])
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+async def test_a_background_childs_start_does_not_end_the_hold_of_its_parents_next_call(over_http):
+    adapter = Adapter(meter := Mock(admit=AsyncMock(return_value=[])))
+    parent = wire.Gate(1, wire.Session("s"), wire.Model("m", "p"), "primary")
+    await adapter.gate(parent)
+    if over_http:  # Otherwise the child is the only sign that the parent's call has been answered.
+        adapter.on_response(wire.Response("s", "primary", 200))
+        await adapter.gate(parent)
+    adapter.before_gate(wire.Gate(2, wire.Session("child", parent="s"), parent.model, "primary"))
+    adapter.release_blind_parents()
+    assert meter.gate.leave.called != over_http

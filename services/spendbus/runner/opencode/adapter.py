@@ -42,6 +42,7 @@ class Adapter:
         self._tallies: dict[str, usage.Tally] = defaultdict(usage.Tally)
         self._notices: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self._compacted: set[str] = set()
+        self._over_http: set[wire.Model] = set()
 
     def before_gate(self, gate: wire.Gate) -> None:
         """In the order of the plugin's messages, so that totals are never compared with streams read after them."""
@@ -85,6 +86,7 @@ class Adapter:
             if isinstance(message, wire.UsageLine):
                 call.stream.add(message.line)
             elif isinstance(message, wire.Response):
+                self._over_http.add(call.model)
                 call.accepted = call.streaming = message.status < 300
                 if not call.accepted:  # A refused request is not billed.
                     self._close(key)
@@ -122,7 +124,9 @@ class Adapter:
     def release_blind_parents(self) -> None:
         """Where a stream shows no usage, a parent's cost comes after its children's, who would wait for it."""
         for call in self._calls.values():
-            if call.has_children and not call.streaming:
+            # A child in the background may be an earlier call's, and start while this one awaits its response.
+            unanswered = call.model in self._over_http and not call.accepted
+            if call.has_children and not call.streaming and not unanswered:
                 self._meter.gate.leave(call.hold)
 
     def _close(self, key: tuple[str, str]) -> None:
