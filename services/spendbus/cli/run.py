@@ -137,7 +137,8 @@ def _cut_short(outcome: Outcome) -> bool:
 
 
 def _sum_up(outcome: Outcome) -> None:
-    ending = outcome.error or ("wrapped up when told to" if _cut_short(outcome) else outcome.state)
+    wrapped_up = outcome.state == "completed" and _cut_short(outcome)
+    ending = "wrapped up when told to" if wrapped_up else outcome.error or outcome.state
     line = f"spendbus: {ending} (this run spent {cost_of(outcome)} of its {usd(outcome.budget_usd or 0)})"
     next_step = f"see: spendbus show {outcome.run_id}"
     if outcome.saved_state is not None and _cut_short(outcome):
