@@ -61,7 +61,7 @@ async def set(
             await _override(log, name, value, limit_nano_usd)
         else:
             limits |= {"budget_nano_usd": limit_nano_usd} if limit_nano_usd else {}
-            position = (await streams.state(bus, streams.EVENTS))["last_seq"]
+            position = await streams.end_of(bus, streams.EVENTS)
 
             def definition(catalogue: Catalogue) -> Definition:
                 if not (budget := catalogue.budgets.get(name)) and not limit_nano_usd:

@@ -17,7 +17,7 @@ async def expired_runs(bus: Bus) -> dict[str, bytes]:
         for subject, data, *_ in deliveries:
             if (run := store.readable(subject.rpartition(".")[2], data)) and run.start:
                 begun[run.run_id] = data
-    async for batch, _ in record.stored_events(bus, await record.end_of(bus, streams.EVENTS)):
+    async for batch, _ in record.stored_events(bus, await streams.end_of(bus, streams.EVENTS)):
         for event in batch.events:
             if isinstance(event, Numbered) and event.seq == 1:
                 begun.pop(event.subject, None)

@@ -78,7 +78,7 @@ async def _budgets_still(bus: Bus, cut: record.Cut) -> bool:
     """A later decision of a budget may answer for spend before the cut, and cite events after it."""
     later = [each async for each, _ in record.stored_decisions(bus, cut.decisions)]
     decided = any(isinstance(each, Decision) and each.data.budget for each in later)
-    return not decided and await record.end_of(bus, streams.BUDGETS) == cut.changes
+    return not decided and await streams.end_of(bus, streams.BUDGETS) == cut.changes
 
 
 def _line(data: bytes) -> bytes:

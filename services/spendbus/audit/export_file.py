@@ -3,7 +3,7 @@
 import codecs
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
@@ -31,15 +31,9 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
-def in_file(path: Path) -> Callable[[], AsyncIterator[Batch]]:
-    """Each call reads the export from its start."""
-
-    async def read() -> AsyncIterator[Batch]:
-        with opened(path) as file:
-            for batch in batches_in(file):
-                yield batch
-
-    return read
+def in_file(path: Path) -> Iterator[Batch]:
+    with opened(path) as file:
+        yield from batches_in(file)
 
 
 def batches_in(file: IO[bytes], progress: Progress = silently) -> Iterator[Batch]:

@@ -102,7 +102,7 @@ class Importer:
         seen: set[str] = set()
         shifted: set[str] = set()
         summed_up: set[str] = set()
-        async for batch in export_file.in_file(path)():
+        for batch in export_file.in_file(path):
             self._unreadable(len(batch.unreadable), [f"{path}: {each}" for each in batch.unreadable])
             events: list[Envelope] = []
             for event in _unfolded(batch.events, summed_up):
@@ -124,7 +124,7 @@ class Importer:
 
     async def folded(self) -> None:
         """Wait for the ledger, for as long as it makes headway."""
-        end = (await streams.state(self._bus, streams.EVENTS))["last_seq"]
+        end = await streams.end_of(self._bus, streams.EVENTS)
         loop, least, headway_s = asyncio.get_running_loop(), float("inf"), 0.0
         while not await lag.is_past(self._bus, "ledger", end):
             if (behind := await lag.of(self._bus, "ledger")) < least:

@@ -34,11 +34,7 @@ class Cut(NamedTuple):
 
 
 async def cut(bus: Bus) -> Cut:
-    return Cut(*[await end_of(bus, stream) for stream in (streams.DECISIONS, streams.BUDGETS, streams.EVENTS)])
-
-
-async def end_of(bus: Bus, stream: str) -> int:
-    return int((await streams.state(bus, stream))["last_seq"])
+    return Cut(*[await streams.end_of(bus, stream) for stream in (streams.DECISIONS, streams.BUDGETS, streams.EVENTS)])
 
 
 async def stored_events(

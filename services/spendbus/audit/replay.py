@@ -124,7 +124,7 @@ class _BusReplay:
         suspects = await self._suspects()
 
         tail: list[Envelope] = []
-        async for batch, _ in record.stored_events(bus, await record.end_of(bus, streams.EVENTS), after=cut.events):
+        async for batch, _ in record.stored_events(bus, await streams.end_of(bus, streams.EVENTS), after=cut.events):
             tail += batch.events
         moved = {event.subject for event in tail}
         changed = {each.subject async for each, _ in record.stored_changes(bus, cut.changes) if each}

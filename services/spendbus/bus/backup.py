@@ -41,9 +41,9 @@ async def back_up(bus: Bus, folder: Path) -> int:
 
 async def _save_derived(bus: Bus, folder: Path) -> dict[str, _Saved] | None:
     """What is derived comes before its source, so a restored bus only has catching up to do. None if it is torn."""
-    revision = (await streams.state(bus, streams.BUDGETS))["last_seq"]
+    revision = await streams.end_of(bus, streams.BUDGETS)
     saved = {name: await _save(bus, name, folder) for name in (streams.RECEIPTS, streams.POOLS)}
-    if (await streams.state(bus, streams.RECEIPTS))["last_seq"] != saved[streams.RECEIPTS].state["last_seq"]:
+    if await streams.end_of(bus, streams.RECEIPTS) != saved[streams.RECEIPTS].state["last_seq"]:
         return None  # A run moves from its pool to a receipt, and must be in one of the two.
     saved |= {name: await _save(bus, name, folder) for name in (streams.SNAPSHOTS, streams.DECISIONS, streams.BUDGETS)}
     # A budget that opened meanwhile would lack its opening balance.

@@ -26,9 +26,17 @@ async def catch_up(bus: Bus, wait_s: float = 5) -> None:
     """Give the services a moment to finish what is on the bus now, so that lag is not taken for a fault."""
     deadline_s = time.monotonic() + wait_s
     for consumers in (*map(streams.consumers, streams.SERVICES), _CHANGES):
-        position = (await streams.state(bus, consumers[0][0]))["last_seq"]
-        while not await _are_past(bus, consumers, position) and time.monotonic() < deadline_s:
-            await asyncio.sleep(0.02)
+        await reaches_end(bus, consumers, deadline_s - time.monotonic())
+
+
+async def reaches_end(bus: Bus, consumers: list[tuple[str, str, str]], wait_s: float) -> bool:
+    """Whether these consumers of one stream finish what it holds now, within this time."""
+    deadline_s, position = time.monotonic() + wait_s, await streams.end_of(bus, consumers[0][0])
+    while not await _are_past(bus, consumers, position):
+        if time.monotonic() > deadline_s:
+            return False
+        await asyncio.sleep(0.02)
+    return True
 
 
 async def _are_past(bus: Bus, consumers: list[tuple[str, str, str]], position: int) -> bool:

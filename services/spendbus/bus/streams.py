@@ -142,3 +142,8 @@ async def state(bus: Bus, stream: str) -> dict[str, Any]:
     """Among others: `messages`, `first_seq` and `last_seq`."""
     found: dict[str, Any] = (await bus.api(f"STREAM.INFO.{stream}"))["state"]
     return found
+
+
+async def end_of(bus: Bus, stream: str) -> int:
+    """The position of its last message."""
+    return int((await state(bus, stream))["last_seq"])

@@ -50,7 +50,8 @@ async def set_(
         observe: Count and raise notices, but never tell or stop an agent.
         on_unpriced: What to do about a run that uses a model with no price. Default: continue.
     """
-    is_new = not await _exists(name)
+    # A mistyped name makes a budget, and by default it holds every run.
+    announce = not json and value is None and not await _exists(name)
     status = await budgets.set(
         name,
         limit_usd=usd_in("--limit", limit),
@@ -63,7 +64,7 @@ async def set_(
         on_unpriced=on_unpriced,
         value=value,
     )
-    if is_new and not json:  # A mistyped name makes a budget, and by default it holds every run.
+    if announce:
         say(f"Made a new budget, for {_matches(status)}.")
     _print(status, json)
 

@@ -10,6 +10,7 @@ import msgspec
 from cyclopts import Parameter, validators
 
 from spendbus import operate
+from spendbus.audit.spend import Selection
 from spendbus.bus.lag import catch_up
 from spendbus.cli.arguments import Pairs
 from spendbus.cli.output import STYLES, cost_of, inert, print_json, print_table, say, usd
@@ -41,10 +42,10 @@ async def runs(
         state: Only runs in this state.
         json: Print a JSON list.
     """
-    labels = parse_labels("--label", label or [])
+    selection = Selection(labels=parse_labels("--label", label or []))
 
     def wanted(run: Snapshot) -> bool:
-        return state in (None, run.state) and labels.items() <= (run.start.labels if run.start else {}).items()
+        return state in (None, run.state) and selection.touches(run)
 
     async with operator_bus() as bus:
         await catch_up(bus, _LIST_WAIT_S)  # This very command may have delivered a dead runner's outbox.
@@ -55,7 +56,7 @@ async def runs(
         header = ("RUN", "STARTED", "STATE", "REASON", "COST", "BUDGET", "LABELS")
         print_table(header, map(_row, outcomes), right=(4, 5))
     else:
-        say("No run matches." if labels or state else 'No runs yet. Start one with: spendbus run "your task"')
+        say("No run matches." if selection.labels or state else 'No runs yet. Start one with: spendbus run "your task"')
 
 
 async def show(run: str, /, *, json: bool = False) -> None:

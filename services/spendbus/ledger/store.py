@@ -55,7 +55,7 @@ async def snapshots(bus: Bus, run_ids: Sequence[str]) -> list[Snapshot | None]:
 
 async def newest_snapshots(bus: Bus, count: int, wanted: Callable[[Snapshot], bool]) -> list[Snapshot]:
     """Those of the runs that changed last, newest first. It reads only as much of the stream's tail as it needs."""
-    end = (await streams.state(bus, streams.SNAPSHOTS))["last_seq"]
+    end = await streams.end_of(bus, streams.SNAPSHOTS)
     span = count * 16
     while True:
         newest: dict[str, Snapshot] = {}

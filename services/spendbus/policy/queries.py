@@ -1,7 +1,5 @@
 """Answering dashboards' queries for the current state. Nothing here reads saved state."""
 
-import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -86,22 +84,13 @@ async def _runs(bus: Bus, run_ids: list[str], *, only_running: bool = False) -> 
 
 
 async def _running(bus: Bus, query: Query) -> Items:
-    if not query.after:
-        await _catch_up(bus)
+    # A run is listed only once the policy has seen its snapshot, which the asker may have missed.
+    if not query.after and not await lag.reaches_end(bus, streams.consumers("policy"), _CATCH_UP_S):
+        raise BusError("the policy service is behind the ledger; ask again")
     listed = await _subjects(bus, streams.RUNNING, f"{subjects.RUNNING}.*")
     run_ids = [run_id for each in listed if (run_id := each.rpartition(".")[2]) > query.after]
     async for item in _runs(bus, run_ids, only_running=True):
         yield item
-
-
-async def _catch_up(bus: Bus) -> None:
-    """A run is listed only once the policy has seen its snapshot, which the asker may have missed."""
-    position = (await streams.state(bus, streams.SNAPSHOTS))["last_seq"]
-    deadline_s = time.monotonic() + _CATCH_UP_S
-    while not await lag.is_past(bus, "policy", position):
-        if time.monotonic() > deadline_s:
-            raise BusError("the policy service is behind the ledger; ask again")
-        await asyncio.sleep(0.02)
 
 
 async def _budgets(bus: Bus, log: budget_log.BudgetLog, query: Query) -> Items:

@@ -9,14 +9,13 @@ from spendbus.bus import answers, pull, streams
 from spendbus.bus.connection import Bus, Write
 from spendbus.errors import UnknownRun
 from spendbus.ledger import store
-from spendbus.policy import pool_store
-from spendbus.policy.catalogue import thread_budget
 from spendbus.policy.changes import follow_changes, nudge_on_changes
 from spendbus.policy.counting import Counting
 from spendbus.policy.ladder import decide
 from spendbus.policy.lessor import Lessor
 from spendbus.policy.queries import answer_queries
 from spendbus.policy.shared import Shared
+from spendbus.policy.standing import thread_pool
 from spendbus.policy.watch import Watch, watch_write
 from spendbus.tasks import Loop
 from spendbus_events import codec, subjects
@@ -42,7 +41,7 @@ async def start(bus: Bus) -> list[Loop]:
         [state] = await store.saved_states(bus, [run_id])
         labels, cap_nano_usd = (start.labels, start.thread_cap_nano_usd) if start else ({}, None)
         if cap_nano_usd and THREAD in labels:  # A later run may have changed it.
-            [pool] = await pool_store.read(bus, [thread_budget(None, 0).terms_for(labels, 0).scope])
+            pool = await thread_pool(bus, labels[THREAD])
             cap_nano_usd = pool.limits.budget_nano_usd if pool.limits else cap_nano_usd
         return msgspec.json.encode(Resumable(True, state, labels, cap_nano_usd))
 

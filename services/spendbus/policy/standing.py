@@ -52,8 +52,13 @@ async def status_of(bus: Bus, budget: Budget, value: str | None = None) -> Budge
     )
 
 
-async def thread_status(bus: Bus, thread: str) -> BudgetStatus:
+async def thread_pool(bus: Bus, thread: str) -> Pool:
     [pool] = await pool_store.read(bus, [thread_budget(None, 0).terms(thread, 0).scope])
+    return pool
+
+
+async def thread_status(bus: Bus, thread: str) -> BudgetStatus:
+    pool = await thread_pool(bus, thread)
     if not pool.limits:
         raise SettingsError(f"no run has had the thread {thread!r} with CHAT_THREAD_MAX_COST_USD set")
     return status_in(thread_budget(pool.limits.budget_nano_usd, 0), thread, [pool])

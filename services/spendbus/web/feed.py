@@ -86,7 +86,7 @@ class Feed:
         everything = f"{subjects.SNAPSHOTS}.*.*"
         since = None if self._position else datetime.fromtimestamp(time.time() - KEPT_S, UTC)
         try:
-            end = (await streams.state(bus, streams.SNAPSHOTS))["last_seq"]
+            end = await streams.end_of(bus, streams.SNAPSHOTS)
             async for batch in pull.read(
                 bus, streams.SNAPSHOTS, everything, from_position=self._position + 1, since=since
             ):
